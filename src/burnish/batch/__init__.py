@@ -1,0 +1,16 @@
+"""Episodes, and the flat batches with shared prefixes that the model is trained on."""
+
+from burnish.batch.episode import Episode, TokenSequence
+from burnish.batch.layout import Batch, PrefixTree, Segment, Targets, build_batch
+from burnish.batch.splitting import split_episodes
+
+__all__ = [
+    "Batch",
+    "Episode",
+    "PrefixTree",
+    "Segment",
+    "Targets",
+    "TokenSequence",
+    "build_batch",
+    "split_episodes",
+]

@@ -1,0 +1,124 @@
+"""Sequences laid out flat, with no padding and each shared prefix once.
+
+Sorted sequences are a depth-first walk of their prefix tree. Each adds one segment: the part
+that it does not share with the one before. So a token's descendants follow it without a gap, and
+one integer per token describes the whole attention mask.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from burnish.batch.episode import Episode
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: int
+    stop: int
+    parent: int
+    """The token that this segment continues, or -1 if it starts a sequence."""
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixTree:
+    tokens: Indices
+    positions: Indices
+    """Each token's index within its own sequence."""
+    reach: Indices
+    """Token i may attend to token j exactly when j <= i < reach[j]."""
+    segments: tuple[Segment, ...]
+    paths: tuple[Indices, ...]
+    """For each sequence, in the order given, where its tokens lie."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[tuple[int, ...]], share: bool = True) -> Self:
+        size = sum(map(len, sequences))
+        tokens, positions, reach = np.empty((3, size), dtype=np.int64)
+        segments: list[Segment] = []
+        path = np.empty(0, dtype=np.int64)
+        paths = [path] * len(sequences)
+        stop = 0
+        for index, shared in walk(sequences, share):
+            sequence = sequences[index]
+            start, stop = stop, stop + len(sequence) - shared
+            paths[index] = path = np.concatenate([path[:shared], np.arange(start, stop)])
+            if stop > start:
+                tokens[start:stop] = sequence[shared:]
+                positions[start:stop] = np.arange(shared, len(sequence))
+                reach[path] = stop
+                segments.append(Segment(start, stop, int(path[shared - 1]) if shared else -1))
+        return cls(tokens[:stop], positions[:stop], reach[:stop], tuple(segments), tuple(paths))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ancestors(self, token: int) -> Indices:
+        """The tokens before this one in its sequence."""
+        return np.flatnonzero(self.reach[:token] > token)
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """What is predicted where, ordered by position. One position may predict several tokens."""
+
+    position: Tensor
+    token: Tensor
+    episode: Tensor
+    values: Mapping[str, Tensor]
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    def __getitem__(self, part: slice) -> "Targets":
+        values = {name: value[part] for name, value in self.values.items()}
+        return Targets(self.position[part], self.token[part], self.episode[part], values)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    tree: PrefixTree
+    targets: Targets
+
+
+def build_batch(
+    episodes: Sequence[Episode], device: torch.device | str = "cpu", share: bool = True
+) -> Batch:
+    """Lay out episodes that carry the same named values."""
+    sequences = [sequence for episode in episodes for sequence in episode.sequences]
+    tree = PrefixTree.of([sequence.inputs for sequence in sequences], share)
+    position = np.concatenate(
+        [path[[i - 1 for i in s.targets]] for s, path in zip(sequences, tree.paths, strict=True)]
+    )
+    token = np.array([s.tokens[i] for s in sequences for i in s.targets], dtype=np.int64)
+    episode = np.repeat(np.arange(len(episodes)), [e.target_count for e in episodes])
+    order = np.argsort(position, kind="stable")
+
+    def column(array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array[order]).to(device)
+
+    values = {
+        name: column(np.concatenate([e.values[name] for e in episodes], dtype=np.float32))
+        for name in episodes[0].values
+    }
+    return Batch(tree, Targets(column(position), column(token), column(episode), values))
+
+
+def walk(sequences: Sequence[tuple[int, ...]], share: bool = True) -> Iterator[tuple[int, int]]:
+    """Each sequence's index, in layout order, with the length it shares with the one before."""
+    previous: tuple[int, ...] = ()
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        yield index, shared_length(previous, sequences[index]) if share else 0
+        previous = sequences[index]
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

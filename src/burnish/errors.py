@@ -1,0 +1,48 @@
+"""Failures that Burnish can explain. Each carries the command line's exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BurnishError(Exception):
+    """A failure whose message is the whole story, so it is shown without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(BurnishError):
+    """The recipe, data, model or reward is wrong. The message names the place and the fix."""
+
+    exit_status = 2
+
+
+class TrainingError(BurnishError):
+    """The run cannot go on. Its checkpoints are intact."""
+
+
+class Interrupted(BurnishError):
+    """A signal stopped the run. Training the same recipe again resumes it."""
+
+    exit_status = 75
+
+
+class NonFiniteError(TrainingError):
+    """The model produced an infinity or a NaN."""
+
+
+class WriteError(TrainingError):
+    """The run folder could not be written to."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them all when none is near."""
+    known = sorted(choices)
+    if nearest := get_close_matches(word, known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Scores on held-out problems, each with an interval."""

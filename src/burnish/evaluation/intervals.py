@@ -1,0 +1,61 @@
+"""95% intervals. They are over problems, since responses to one problem are not independent."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from scipy.special import stdtrit
+
+_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean, and the bounds of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def as_metrics(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    @classmethod
+    def from_metrics(cls, metrics: Mapping[str, Any], name: str) -> Self | None:
+        if metrics.get(name) is None:
+            return None
+        low, high = metrics[f"{name}_low"], metrics[f"{name}_high"]
+        return cls(
+            metrics[name], -math.inf if low is None else low, math.inf if high is None else high
+        )
+
+    def describe(self, percent: bool) -> str:
+        form = ".1%" if percent else ".4g"
+        return f"{self.value:{form}} (95% interval {self.low:{form}} to {self.high:{form}})"
+
+
+def mean_estimate(scores: Sequence[float]) -> Estimate:
+    """Student's t interval. One problem alone bounds nothing."""
+    mean, count = statistics.fmean(scores), len(scores)
+    if count < 2:
+        return Estimate(mean, -math.inf, math.inf)
+    margin = float(stdtrit(count - 1, _QUANTILE)) * statistics.stdev(scores) / math.sqrt(count)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def share_estimate(shares: Sequence[float]) -> Estimate:
+    """Wilson's interval for the mean of each problem's share of right responses.
+
+    Shares between 0 and 1 vary less than coin flips, and so count as more trials.
+    """
+    mean, count = statistics.fmean(shares), float(len(shares))
+    if variance := statistics.pvariance(shares):
+        count *= mean * (1 - mean) / variance
+    z = statistics.NormalDist().inv_cdf(_QUANTILE)
+    centre = (mean * count + z * z / 2) / (count + z * z)
+    margin = z * math.sqrt(count * mean * (1 - mean) + z * z / 4) / (count + z * z)
+    return Estimate(
+        mean, max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
+    )

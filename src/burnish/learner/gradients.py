@@ -1,0 +1,34 @@
+"""fp32 gradients for weights of any dtype, in one buffer."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+# Each gradient starts on a multiple of this, and norms are summed in runs of it.
+_RUN = 1024
+
+
+class Gradients:
+    """Every trainable weight has a gradient at all times, so an unused one has a zero gradient."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        first = next(iter(parameters.values()))
+        dtype = torch.promote_types(first.dtype, torch.float32)
+        sizes = [math.ceil(p.numel() / _RUN) * _RUN for p in parameters.values()]
+        self.flat = torch.zeros(sum(sizes), dtype=dtype, device=first.device)
+        self.by_name: dict[str, Tensor] = {}
+        for (name, parameter), part in zip(parameters.items(), self.flat.split(sizes), strict=True):
+            # `.data` gives each its own version counter: they are written at different times.
+            gradient = self.by_name[name] = part.data[: parameter.numel()].view(parameter.shape)
+            parameter.grad_dtype = dtype
+            parameter.grad = parameter.main_grad = gradient  # type: ignore[attr-defined]
+
+    def zero(self) -> None:
+        self.flat.zero_()
+
+    def norm(self) -> float:
+        """In two stages, since one fp32 sum over a billion squares loses digits."""
+        runs = torch.linalg.vector_norm(self.flat.view(-1, _RUN), dim=1)
+        return torch.linalg.vector_norm(runs.cpu().double()).item()

@@ -1,0 +1,143 @@
+"""Turn episodes and an objective into one optimizer update."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.batch import Episode, build_batch, split_episodes
+from burnish.learner.gradients import Gradients
+from burnish.learner.optimizer import AdamW
+from burnish.learner.scaling import LossScale
+from burnish.model import Policy
+from burnish.model.process import seeded
+from burnish.objectives import Objective
+from burnish.recipe.schema import Optimizer
+from burnish.seeds import derive_seed
+
+_OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+    values: Mapping[str, Tensor] = field(default_factory=dict)
+    """The targets' values, and their `logprob` before the update. Empty if there were none."""
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class Learner:
+    def __init__(
+        self,
+        policy: Policy,
+        masters: Mapping[str, Tensor],
+        settings: Optimizer,
+        micro_batch_tokens: int,
+        seed: int = 0,
+        checkpointing: bool = False,
+    ) -> None:
+        self.policy = policy
+        self.optimizer = AdamW(policy, masters, settings)
+        self.gradients = Gradients(self.optimizer.parameters)
+        self.loss_scale = LossScale() if policy.hardware.precision == "fp16" else None
+        self._max_norm = settings.max_grad_norm or math.inf
+        self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
+        if checkpointing:
+            policy.stock.activation_checkpointing_enable({"use_reentrant": False})
+
+    @property
+    def weight_version(self) -> int:
+        return self.optimizer.steps
+
+    def update(
+        self,
+        episodes: Sequence[Episode],
+        objective: Objective,
+        lr: float,
+        temperature: float = 1.0,
+        check: Callable[[], None] = lambda: None,
+    ) -> Update:
+        """Accumulate and step. If the result is not finite, the weights stay as they were.
+
+        `check` is called before each micro-batch; if it raises, nothing has changed.
+        """
+        scale = replace(self.loss_scale) if self.loss_scale else LossScale(1.0)
+        with seeded(
+            derive_seed(self._seed, "update", self.weight_version), self.gradients.flat.device
+        ):
+            update = self.accumulate(episodes, objective, temperature, scale.value, check)
+            # An fp16 overflow is redone at a smaller scale: a rollout is too dear to throw away.
+            while not update.finite and math.isfinite(update.loss) and scale.shrink():
+                update = self.accumulate(episodes, objective, temperature, scale.value, check)
+            if not update.finite:
+                return update
+            clipping = max(1.0, update.grad_norm / self._max_norm)
+            self.optimizer.step(self.gradients.by_name, lr, scale.value * clipping)
+        if self.loss_scale:
+            scale.succeeded()
+            self.loss_scale = scale
+        return update
+
+    @torch.enable_grad()
+    def accumulate(
+        self,
+        episodes: Sequence[Episode],
+        objective: Objective,
+        temperature: float = 1.0,
+        scale: float = 1.0,
+        check: Callable[[], None] = lambda: None,
+    ) -> Update:
+        """Leave `scale` times the gradient of the episodes' loss in `gradients`."""
+        policy, share = self.policy.train(), self.policy.packs
+        self.gradients.zero()
+        losses, seen = [], []
+        for part in split_episodes(episodes, self._micro_batch_tokens, share):
+            check()
+            batch = build_batch(part, policy.hardware.device, share)
+            logprobs, loss = policy(batch, temperature, lambda *inputs: objective(*inputs) * scale)
+            loss.backward()
+            losses.append(loss.detach())
+            seen.append({**batch.targets.values, "logprob": logprobs})
+        if not seen:
+            return Update(0.0, 0.0)
+        values = {name: torch.cat([part[name] for part in seen]) for name in seen[0]}
+        return Update(math.fsum(map(float, losses)) / scale, self.gradients.norm() / scale, values)
+
+    @contextmanager
+    def exact_weights(self) -> Iterator[Policy]:
+        """The policy with its masters in place of their rounded copies, to be saved."""
+        parameters = self.optimizer.parameters
+        rounded = {name: parameters[name].data for name in self.optimizer.masters}
+        try:
+            for name, master in self.optimizer.masters.items():
+                parameters[name].data = master
+            yield self.policy
+        finally:
+            for name, data in rounded.items():
+                parameters[name].data = data
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the optimizer's tensors, and return the rest of what `load` needs."""
+        save_file(self.optimizer.moments, folder / _OPTIMIZER_FILE)
+        scale = asdict(self.loss_scale) if self.loss_scale else None
+        return {"optimizer_steps": self.optimizer.steps, "loss_scale": scale}
+
+    def load(self, folder: Path, state: Mapping[str, Any]) -> None:
+        for name, moment in self.optimizer.moments.items():
+            # Opened for each tensor, so that the file is never mapped into memory all at once.
+            with safe_open(folder / _OPTIMIZER_FILE, "pt") as file:
+                moment.copy_(file.get_tensor(name))
+        self.optimizer.steps = state["optimizer_steps"]
+        self.loss_scale = LossScale(**state["loss_scale"]) if state["loss_scale"] else None

@@ -1,0 +1,92 @@
+"""AdamW with fp32 state, for weights of any dtype."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from burnish.errors import InputError
+from burnish.recipe.schema import Optimizer
+
+_KINDS = ("bias", "norm", "embedding")
+
+
+class AdamW:
+    def __init__(
+        self, model: nn.Module, masters: Mapping[str, Tensor], settings: Optimizer
+    ) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.masters = masters
+        self.steps = 0
+        self.moments = {
+            f"{name}.{moment}": torch.zeros_like(p, dtype=_at_least_fp32(p))
+            for name, p in self.parameters.items()
+            for moment in ("exp_avg", "exp_avg_sq")
+        }
+        self._settings = settings
+        self._undecayed = _undecayed(model, list(self.parameters), settings.no_decay)
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[str, Tensor], lr: float, divisor: float) -> None:
+        """Update the weights from gradients / divisor. The division shares the update's pass."""
+        for name, parameter in self.parameters.items():
+            exact = self.masters.get(name)
+            if exact is None:
+                exact = parameter.to(_at_least_fp32(parameter))
+            self._update(name, exact, gradients[name], lr, divisor)
+            if self._settings.rounding == "stochastic":
+                _add_rounding_noise(exact)
+            if exact is not parameter:
+                parameter.copy_(exact)
+        self.steps += 1
+
+    def _update(
+        self, name: str, weight: Tensor, gradient: Tensor, lr: float, divisor: float
+    ) -> None:
+        settings = self._settings
+        if weight.is_mps:  # Its fused kernel takes no divisor.
+            gradient, divisor = gradient / divisor, 1.0
+        adamw(
+            [weight],
+            [gradient],
+            [self.moments[f"{name}.exp_avg"]],
+            [self.moments[f"{name}.exp_avg_sq"]],
+            [],
+            [weight.new_full((), self.steps, dtype=torch.float32)],
+            fused=True,
+            grad_scale=None if divisor == 1 else weight.new_full((), divisor, dtype=torch.float32),
+            amsgrad=False,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            lr=lr,
+            weight_decay=0.0 if name in self._undecayed else settings.weight_decay,
+            eps=settings.eps,
+            maximize=False,
+        )
+
+
+def _at_least_fp32(parameter: Tensor) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def _add_rounding_noise(weight: Tensor) -> None:
+    """Move each fp32 value to one of its two bf16 neighbours, the nearer one more often."""
+    bits = weight.view(torch.int32)
+    bits.add_(torch.randint_like(bits, 2**16)).bitwise_and_(-(2**16))
+
+
+def _undecayed(model: nn.Module, names: Sequence[str], rules: Sequence[str]) -> set[str]:
+    def spares(rule: str, name: str) -> bool:
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        kinds = (leaf == "bias", "Norm" in type(owner).__name__, isinstance(owner, nn.Embedding))
+        return kinds[_KINDS.index(rule)] if rule in _KINDS else rule in name
+
+    for rule in rules:
+        if rule not in _KINDS and not any(spares(rule, name) for name in names):
+            raise InputError(
+                f"optimizer.no_decay: no trained parameter's name contains {rule!r}. "
+                f"Use {', '.join(_KINDS)}, or part of a name such as {names[-1]}."
+            )
+    return {name for name in names if any(spares(rule, name) for rule in rules)}

@@ -1,0 +1,16 @@
+"""Stock transformers models, loaded, adapted and run on flat batches."""
+
+from burnish.model.hardware import Hardware, choose_hardware
+from burnish.model.loading import load_policy
+from burnish.model.policy import Policy, Scores
+from burnish.model.source import ModelSource, open_model
+
+__all__ = [
+    "Hardware",
+    "ModelSource",
+    "Policy",
+    "Scores",
+    "choose_hardware",
+    "load_policy",
+    "open_model",
+]

@@ -1,0 +1,52 @@
+"""The function that transformers calls in each attention layer.
+
+It has no mask to go with it, so the model builds none. It hands the work to the `attend` object
+that was passed to the model's forward.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "burnish"
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    window: int | None = None
+    """A query sees this many positions, its own included."""
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+class Attend(Protocol):
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out. Keys may have fewer heads."""
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or kwargs.get("s_aux") is not None:
+        raise NotImplementedError("its attention has sinks or a mask of its own")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(module, query, key, value, Options(scale, sliding_window, softcap, dropout)), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

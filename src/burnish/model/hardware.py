@@ -1,0 +1,91 @@
+"""The device, the precision and the kernels, chosen from capabilities and never from timing."""
+
+import platform
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import psutil
+import torch
+
+from burnish.errors import InputError
+from burnish.model.products import Products
+from burnish.recipe.schema import Precision
+
+_DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "bf16-pure": torch.bfloat16,
+    "fp16": torch.float16,
+}
+_CPU_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16"),
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: Precision
+    products: Products
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that the model computes with, and of its activations."""
+        return _DTYPES[self.precision]
+
+    @property
+    def memory_bytes(self) -> int:
+        """All of the device's memory, free or not."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total
+
+    def describe(self) -> dict[str, Any]:
+        on_gpu = self.device.type == "cuda"
+        return {
+            "device": self.device.type,
+            "name": torch.cuda.get_device_name(self.device) if on_gpu else _cpu_name(),
+            "threads": torch.get_num_threads(),
+            "kernels": str(self.products),
+        }
+
+
+def choose_hardware(
+    device: str = "auto", precision: Precision | Literal["auto"] = "auto"
+) -> Hardware:
+    available = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    if device == "auto":
+        device = next(name for name, present in available.items() if present)
+    if not available[device]:
+        raise InputError(f"device: torch finds no {device} device here. Use device=auto.")
+    if precision == "auto":
+        precision = "bf16" if _is_native(torch.bfloat16, device) else "fp32"
+    products = _cpu_products(_DTYPES[precision]) if device == "cpu" else Products()
+    return Hardware(torch.device(device), precision, products)
+
+
+def _is_native(dtype: torch.dtype, device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device == "mps" or not torch.backends.mkldnn.is_available():
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in _CPU_INSTRUCTIONS[dtype])
+
+
+def _cpu_products(dtype: torch.dtype) -> Products:
+    widen = dtype != torch.float32 and not _is_native(dtype, "cpu")
+    on_x86 = torch.cpu.get_capabilities()["architecture"] == "x86_64"
+    has_onednn = on_x86 and torch.backends.mkldnn.is_available()
+    # MKL, the default for fp32, keeps its best kernels for Intel's own processors.
+    slow_blas = (widen or dtype == torch.float32) and "intel" not in _cpu_name().lower()
+    return Products(widen=widen, onednn=has_onednn and slow_blas, prepack=has_onednn)
+
+
+def _cpu_name() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())

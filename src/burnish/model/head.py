@@ -1,0 +1,120 @@
+"""Targets' log-probabilities, from hidden states, without ever holding all the logits."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.batch import Targets
+
+Logits = Callable[[Tensor], Tensor]
+"""Hidden states to final logits. It calls the head module, so a bias or an adapter applies."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of the hidden states, and the targets that they predict."""
+
+    rows: slice
+    targets: slice
+    row: Tensor
+    token: Tensor
+
+    def pick(self, logprobs: Tensor) -> Tensor:
+        return logprobs[self.row, self.token]
+
+    def d_logits(self, logprobs: Tensor, d_picked: Tensor) -> Tensor:
+        """The gradient of log-softmax and `pick`, written over `logprobs`."""
+        d_row = logprobs.new_zeros(len(logprobs)).index_add_(0, self.row, d_picked)
+        d_logits = logprobs.exp_().mul_(-d_row[:, None])
+        d_logits.view(-1).index_add_(0, self.row * logprobs.shape[1] + self.token, d_picked)
+        return d_logits
+
+
+def plan_chunks(targets: Targets, most_rows: int) -> tuple[Tensor, list[Chunk]]:
+    """The distinct positions that predict something, and even chunks of them."""
+    positions, row = targets.position.unique_consecutive(return_inverse=True)
+    count = math.ceil(len(positions) / most_rows)
+    rows = [len(positions) * index // count for index in range(count + 1)]
+    bounds = torch.searchsorted(row, row.new_tensor(rows)).tolist()
+
+    def chunks() -> Iterator[Chunk]:
+        for index in range(count):
+            part = slice(*bounds[index : index + 2])
+            own_rows = slice(*rows[index : index + 2])
+            yield Chunk(own_rows, part, row[part] - rows[index], targets.token[part])
+
+    return positions, list(chunks())
+
+
+def one_pass(
+    hidden: Tensor,
+    logits_of: Logits,
+    chunks: Sequence[Chunk],
+    targets: Targets,
+    objective: Callable[[Tensor, Mapping[str, Tensor]], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and loss, with each chunk's gradient formed while its logits are at hand.
+
+    The head's parameters receive their gradients here. Calling `backward()` on the loss, with no
+    further factor, gives the backbone its own.
+    """
+    picked, losses, d_hidden = [], [], []
+    for chunk in chunks:
+        rows = hidden[chunk.rows].detach().requires_grad_()
+        logits = logits_of(rows)
+        logprobs = logits.detach().log_softmax(-1)
+        chosen = chunk.pick(logprobs).requires_grad_()
+        loss = objective(chosen, targets[chunk.targets].values)
+        logits.backward(chunk.d_logits(logprobs, *torch.autograd.grad(loss, chosen)))
+        del logits, logprobs
+        picked.append(chosen.detach())
+        losses.append(loss.detach())
+        assert rows.grad is not None
+        d_hidden.append(rows.grad)
+    total = torch.stack(losses).sum()
+    return torch.cat(picked), _KnownGradient.apply(total, hidden, torch.cat(d_hidden))
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, hidden: Tensor, d_hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(d_hidden)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.saved_tensors[0], None
+
+
+class Recomputed(torch.autograd.Function):
+    """Log-probabilities for any loss. The backward pass computes each chunk's logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits_of: Logits, chunks: Sequence[Chunk], hidden: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.logits_of, ctx.chunks, ctx.parameters = logits_of, chunks, parameters
+        return torch.cat([c.pick(logits_of(hidden[c.rows]).log_softmax(-1)) for c in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, d_picked: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden,) = ctx.saved_tensors
+        d_hidden = torch.empty_like(hidden)
+        totals: dict[int, Tensor] = {}
+        for chunk in ctx.chunks:
+            with torch.enable_grad():
+                rows = hidden[chunk.rows].detach().requires_grad_()
+                logits = ctx.logits_of(rows)
+            d_logits = chunk.d_logits(logits.detach().log_softmax(-1), d_picked[chunk.targets])
+            d_hidden[chunk.rows], *parts = torch.autograd.grad(
+                logits, [rows, *ctx.parameters], d_logits, allow_unused=True
+            )
+            for index, part in enumerate(parts):
+                if part is not None:
+                    totals[index] = part.to(d_logits.dtype) + totals.get(index, 0)
+        return None, None, d_hidden, *map(totals.get, range(len(ctx.parameters)))

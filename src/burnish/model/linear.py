@@ -1,0 +1,64 @@
+"""Run a model's linear layers through `Products`, on the CPU."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from burnish.model.products import Products
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Exactly these types: a subclass may compute something else."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def weight_of(layer: nn.Module) -> Tensor:
+    """The layer's weight as [outputs, inputs]. GPT-2's Conv1D stores it the other way round."""
+    weight = layer.get_parameter("weight")
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def route_linears(model: nn.Module, products: Products) -> None:
+    for layer in filter(is_linear, model.modules()):
+        layer.forward = partial(_forward, layer, products)
+
+
+def _forward(layer: nn.Module, products: Products, x: Tensor) -> Tensor:
+    flat = x.reshape(-1, x.shape[-1])
+    output = _Linear.apply(flat, layer.weight, layer.bias, isinstance(layer, Conv1D), products)
+    return output.view(*x.shape[:-1], output.shape[-1])
+
+
+class _Linear(torch.autograd.Function):
+    """Adds the weight's gradient straight into `weight.main_grad`, where a learner has set one.
+
+    Autograd would write each gradient out, and then read it back to add it.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, products: Products
+    ) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.total = getattr(weight, "main_grad", None)
+        ctx.flipped, ctx.products = flipped, products
+        return products.linear(x, weight.T if flipped else weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        d_x = d_weight = d_bias = None
+        if ctx.needs_input_grad[0]:
+            d_x = ctx.products.linear(d_output, weight if ctx.flipped else weight.T)
+        if ctx.needs_input_grad[1]:
+            left, right = (x, d_output) if ctx.flipped else (d_output, x)
+            if ctx.total is None:
+                d_weight = ctx.products.linear(left.T, right.T)
+            else:
+                ctx.products.add_outer(ctx.total, left, right)
+        if ctx.needs_input_grad[2]:
+            d_bias = d_output.sum(0)
+        return d_x, d_weight, d_bias, None, None

@@ -1,0 +1,85 @@
+"""A language model as one module: batch in, targets' log-probabilities out."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from burnish.batch import Batch, PrefixTree
+from burnish.model.attention import Attend, TreeAttention
+from burnish.model.hardware import Hardware
+from burnish.model.head import Recomputed, one_pass, plan_chunks
+
+_CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
+
+
+class Scores(NamedTuple):
+    logprobs: Tensor
+    """One for each of the batch's targets, over the full vocabulary, after temperature."""
+    loss: Tensor | None = None
+
+
+class Policy(nn.Module):
+    def __init__(self, model: nn.Module, hardware: Hardware) -> None:
+        """`model` is a transformers causal language model, or a PEFT model around one."""
+        super().__init__()
+        self.model = model
+        self.hardware = hardware
+        self.packs = False
+        """Whether sequences may share a row. If not, each gets a forward pass of its own."""
+        self.config = config = self.stock.config.get_text_config()
+        self.vocabulary_size: int = self.stock.get_input_embeddings().weight.shape[0]
+        self.chunk_rows = max(1, _CHUNK_LOGITS[hardware.device.type] // self.vocabulary_size)
+        self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        self._logit_scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
+
+    @property
+    def stock(self) -> Any:
+        """The transformers model. Adapters sit inside its modules, so they still apply."""
+        model: Any = self.model
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def forward(
+        self,
+        batch: Batch,
+        temperature: float = 1.0,
+        objective: Callable[[Tensor, Mapping[str, Tensor]], Tensor] | None = None,
+    ) -> Scores:
+        """Score a batch. Given an objective, the gradient flows from the loss: see `one_pass`."""
+        positions, chunks = plan_chunks(batch.targets, self.chunk_rows)
+        hidden = self.read(batch.tree).index_select(0, positions)
+        logits_of = partial(self.logits, temperature=temperature)
+        if objective is not None:
+            return Scores(*one_pass(hidden, logits_of, chunks, batch.targets, objective))
+        trained = [p for p in self.stock.get_output_embeddings().parameters() if p.requires_grad]
+        return Scores(Recomputed.apply(logits_of, chunks, hidden, *trained))
+
+    def read(self, tree: PrefixTree, attend: Attend | None = None) -> Tensor:
+        """The final hidden state of each token of the tree, as [tokens, hidden]."""
+        tokens = torch.from_numpy(tree.tokens).to(self.hardware.device)
+        if self.packs:
+            positions = torch.from_numpy(tree.positions).to(self.hardware.device)
+            return self.hidden(tokens, positions, attend or TreeAttention(tree, self.hardware))
+        if any(segment.parent >= 0 for segment in tree.segments):
+            raise ValueError("this model cannot share prefixes; build its batches with share=False")
+        rows = [tokens[None, segment.start : segment.stop] for segment in tree.segments]
+        return torch.cat([self.stock.base_model(row, use_cache=False)[0][0] for row in rows])
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        output = self.stock.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
+        )
+        return output[0][0]
+
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """What the model's own forward makes of hidden states, in at least fp32."""
+        logits = self.stock.get_output_embeddings()(hidden)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
+        if self._softcap is not None:
+            logits = torch.tanh(logits / self._softcap) * self._softcap
+        return logits if temperature == 1 else logits / temperature

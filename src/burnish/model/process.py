@@ -1,0 +1,64 @@
+"""Settings that belong to the whole process rather than to a model."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.utils.deterministic
+
+# glibc's parameter numbers for mallopt, and its defaults.
+_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
+_MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
+
+
+@contextmanager
+def numerics(deterministic: bool, tf32: bool) -> Iterator[None]:
+    """Apply a run's switches, and afterwards restore the caller's."""
+    matmul, switches = torch.backends.cuda.matmul, torch.utils.deterministic
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    was_filling = switches.fill_uninitialized_memory  # type: ignore[attr-defined]
+    was_precision = matmul.fp32_precision
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(deterministic)
+    switches.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+        switches.fill_uninitialized_memory = was_filling  # type: ignore[attr-defined]
+        matmul.fp32_precision = was_precision
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Make glibc keep freed memory for the next tensor.
+
+    By default it returns every large block to the kernel, and each new tensor then pays a page
+    fault for every 4 KiB that it touches.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        libc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's own generators, which dropout and initialisers draw from, for a block."""
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type):
+        torch.manual_seed(seed)
+        yield

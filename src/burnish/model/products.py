@@ -1,0 +1,62 @@
+"""Matrix products, by whichever route is fastest on the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# oneDNN lays a packed weight out for about this many input rows.
+_TYPICAL_ROWS = 32
+# A gradient is added in blocks of this many elements, so that temporaries stay in cache.
+_BLOCK_ELEMENTS = 2**20
+
+
+@dataclass(frozen=True)
+class Products:
+    widen: bool = False
+    """Multiply half-precision operands as fp32 and round the result.
+
+    That is the arithmetic of a native kernel, and several times faster than emulating one.
+    """
+    onednn: bool = False
+    """Call oneDNN in place of the default BLAS."""
+    prepack: bool = False
+    """Reorder weights that are used many times into oneDNN's blocked layout."""
+
+    def __str__(self) -> str:
+        return "+".join(name for name, used in vars(self).items() if used) or "default"
+
+    def operand(self, x: Tensor) -> Tensor:
+        return x.float() if self.widen else x
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias"""
+        multiply = _onednn_linear if self.onednn else F.linear
+        bias = None if bias is None else self.operand(bias)
+        return multiply(self.operand(x), self.operand(weight), bias).to(x.dtype)
+
+    def add_outer(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        """total += left.T @ right"""
+        left, right = self.operand(left), self.operand(right)
+        if left.dtype == total.dtype and not self.onednn:
+            total.addmm_(left.T, right)
+            return
+        rows = max(1, _BLOCK_ELEMENTS // total.shape[1])
+        for block, columns in zip(total.split(rows), left.split(rows, dim=1), strict=True):
+            block += self.linear(columns.T, right.T)
+
+    def prepared(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`linear` for a weight that will not change while the result is in use."""
+        weight, bias = self.operand(weight), None if bias is None else self.operand(bias)
+        if self.prepack:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        multiply = _onednn_linear if self.prepack else F.linear
+        if self.widen:
+            return lambda x: multiply(x.float(), weight, bias).to(x.dtype)
+        return lambda x: multiply(x, weight, bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

@@ -1,0 +1,47 @@
+"""What may change in a recipe between a run's start and its resume."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+# Layout, cadence and location. None of them changes what a given batch teaches the model.
+_FREE = (
+    "device",
+    "engine.slots",
+    "eval.every",
+    "output",
+    "parallel",
+    "train.gradient_checkpointing",
+    "train.keep_checkpoints",
+    "train.max_skipped",
+    "train.micro_batch_tokens",
+    "train.save_every",
+)
+_MAY_RISE = ("train.steps", "train.epochs")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+
+    @property
+    def allowed(self) -> bool:
+        if self.key in _MAY_RISE:
+            return None not in (self.old, self.new) and self.new > self.old
+        return any(self.key == free or self.key.startswith(f"{free}.") for free in _FREE)
+
+    def __str__(self) -> str:
+        return f"{self.key}: {json.dumps(self.old)} -> {json.dumps(self.new)}"
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[Change]:
+    """The settings that differ between two resolved recipes."""
+    for name in {**old, **new}:
+        before, after = old.get(name), new.get(name)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from changes(before, after, f"{prefix}{name}.")
+        elif before != after:
+            yield Change(prefix + name, before, after)

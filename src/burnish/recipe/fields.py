@@ -1,0 +1,39 @@
+"""The base class and value types that recipe sections are made of."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, got {str(value).lower()}")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+T = TypeVar("T")
+_NUMBER = BeforeValidator(_refuse_bool)
+
+Auto = Literal["auto"]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Natural = Annotated[int, Field(ge=0), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]

@@ -1,0 +1,114 @@
+"""From a file, a bundled name or a mapping, plus overrides, to a checked recipe."""
+
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from burnish.errors import InputError, did_you_mean
+from burnish.recipe.environment import redact, substitute
+from burnish.recipe.explaining import explain
+from burnish.recipe.schema import Recipe
+from burnish.recipe.yaml_text import parse_yaml
+
+RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
+
+_BUNDLED = Path(__file__).with_name("bundled")
+# Overriding one of a pair replaces the other, so `train.epochs=2` works on any recipe.
+_ALTERNATIVES = [("steps", "epochs"), ("warmup_steps", "warmup_ratio")]
+
+
+def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
+    """Read and check a recipe. Each override is `dotted.key=value`, with a YAML value."""
+    if isinstance(source, Recipe | Mapping):
+        origin, settings, name = "recipe", _copy(source), None
+    else:
+        path = _locate(fspath(source))
+        origin, settings, name = fspath(source), _read(path), path.stem
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        _apply(override, settings)
+    settings = substitute(settings)
+    if settings.get("output") is None:
+        settings["output"] = f"runs/{name or _name_of(settings)}"
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        problems = explain(error)
+        separator = " " if len(problems) == 1 else "\n  "
+        raise InputError(redact(separator.join([f"{origin}:", *problems]))) from None
+
+
+def _locate(name: str) -> Path:
+    bundled = {path.stem: path for path in _BUNDLED.glob("*.yaml")}
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    if name in bundled:
+        return bundled[name]
+    raise InputError(
+        f"{name}: neither a recipe file nor a bundled recipe. {did_you_mean(name, bundled)}"
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if path.suffix.lower() == ".json":
+        settings = _parse_json(content, path)
+    else:
+        settings = parse_yaml(content, str(path))
+    if not isinstance(settings, dict):
+        raise InputError(f"{path}: a recipe is a mapping with model, method and data sections.")
+    return _copy(settings)
+
+
+def _parse_json(content: bytes, path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise ValueError(f"the key {repeated[0]!r} appears twice")
+        return dict(pairs)
+
+    try:
+        return json.loads(content, object_pairs_hook=without_repeats)
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}.") from None
+
+
+def _copy(value: Any) -> Any:
+    """Sections as new dictionaries, so that overrides leave the caller's own untouched."""
+    if isinstance(value, BaseModel):
+        value = {name: getattr(value, name) for name in value.model_fields_set}
+    return {k: _copy(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+
+
+def _apply(override: str, settings: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    *parents, leaf = key.split(".")
+    if not equals or not all([*parents, leaf]):
+        raise InputError(f"{override!r}: write an override as key=value, like optimizer.lr=1e-5.")
+    section = settings
+    for depth, name in enumerate(parents, start=1):
+        if parents[:depth] in (["data", "train"], ["data", "eval"]) and isinstance(
+            section.get(name), str
+        ):
+            section[name] = {"path": section[name]}
+        if section.get(name) is None:
+            section[name] = {}
+        if not isinstance(section[name], dict):
+            raise InputError(f"{key}: {'.'.join(parents[:depth])} is a value, not a section.")
+        section = section[name]
+    value = parse_yaml(text, key)
+    for pair in _ALTERNATIVES:
+        if leaf in pair and value:
+            section.pop(pair[1 - pair.index(leaf)], None)
+    section[leaf] = value
+
+
+def _name_of(settings: dict[str, Any]) -> str:
+    sections = [settings.get("model"), settings.get("method")]
+    return "-".join(Path(str(s.get("name"))).name for s in sections if isinstance(s, dict))

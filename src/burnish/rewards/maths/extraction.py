@@ -1,0 +1,91 @@
+"""Find the final answer in a response or a worked solution."""
+
+import re
+
+from burnish.rewards.maths.numbers import NUMBER, last_number, tidy
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(?=-?\d))")
+_BRACE = re.compile(r"\\.|[{}]")
+_ALTERNATIVE = re.compile(r"[\s$\\(),]*or[\s$\\()]*")
+_ENUMERATION = re.compile(r"[\s$\\()]*(,|and|, and)[\s$\\()]*")
+_HASHES = re.compile(r"####[ \t]*([^\n]+)")
+_STATEMENT = re.compile(r"(?i:\banswer\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:))|^A:", re.MULTILINE)
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
+_WORD = re.compile(r"(?<![\\\w])(?!(?:pi|sqrt|sin|cos|tan|log|ln|exp|inf)\b)[A-Za-z]{2,}")
+_OPERATOR = re.compile(r"[\\^*+/!<>]")
+
+
+def reference_answer(solution: str) -> str:
+    """The answer of a GSM8K or MATH solution. Text without a marker is the answer itself."""
+    if marked := _HASHES.findall(solution):
+        return marked[-1].strip()
+    return _boxed(solution) or solution
+
+
+def final_answer(response: str, numeric: bool) -> str | None:
+    """The last box, or else the last statement of an answer, or else the last number.
+
+    `numeric` says that the right answer is a plain number, so that words around one can go.
+    """
+    if _BOX.search(response):
+        return _boxed(response)
+    # Markdown headings begin with hashes too, but do not go on with a number.
+    marked = [text for text in _HASHES.findall(response) if not _WORD.match(tidy(text))]
+    stated = marked[-1] if marked else _statement(response)
+    if stated is not None and stated.lower().startswith("not "):
+        return None
+    if not numeric:
+        return stated or response
+    if stated is None or not NUMBER.search(stated):
+        return last_number(response)
+    return _without_words(tidy(stated).rpartition("=")[2])
+
+
+def _statement(response: str) -> str | None:
+    if not (statements := list(_STATEMENT.finditer(response))):
+        return None
+    rest = response[statements[-1].end() :].lstrip(" \t\n*")
+    return _SENTENCE_END.split(rest, maxsplit=1)[0].strip(" *") or None
+
+
+def _without_words(stated: str) -> str | None:
+    """A formula stays whole. From prose, the one number is taken; a choice of several is none."""
+    numbers = NUMBER.findall(stated)
+    if _OPERATOR.search(NUMBER.sub("", re.sub(r"(?<=[a-z])/(?=[a-z])", " ", stated))):
+        return stated
+    if len(set(numbers)) > 1 and re.search(r"\bor\b", stated):
+        return None
+    if not _WORD.search(stated) and len(numbers) > 1:
+        return stated
+    leading = NUMBER.match(stated.strip())
+    return leading[0] if leading else last_number(stated)
+
+
+def _boxed(text: str) -> str | None:
+    """The last box, with the boxes listed just before it. None if it is unclosed or hedged."""
+    boxes: list[str] = []
+    end = 0
+    for opening in _BOX.finditer(text):
+        if opening.start() < end:
+            continue
+        between = text[end : opening.start()]
+        content, end = _box_content(text, opening)
+        if content is None:
+            return None
+        if boxes and _ALTERNATIVE.fullmatch(between) and content != boxes[-1]:
+            boxes = ["", content]
+        else:
+            boxes = [*boxes, content] if _ENUMERATION.fullmatch(between) else [content]
+    return ", ".join(dict.fromkeys(boxes)) if boxes and all(boxes) else None
+
+
+def _box_content(text: str, opening: re.Match[str]) -> tuple[str | None, int]:
+    if not opening[0].endswith("{"):
+        number = NUMBER.match(text, opening.end())
+        return (number[0], number.end()) if number else (None, len(text))
+    depth = 1
+    for brace in _BRACE.finditer(text, opening.end()):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[opening.end() : brace.start()].strip(), brace.end()
+    return None, len(text)

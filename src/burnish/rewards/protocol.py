@@ -1,0 +1,41 @@
+"""What a reward is given, and what it must provide."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from burnish.data import Problem
+
+
+@dataclass(frozen=True)
+class Attempt:
+    problem: Problem
+    tokens: tuple[int, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where training stands, and a place for what a reward wants logged."""
+
+    steps_done: int = 0
+    steps: int = 0
+    metrics: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Averaged into the step's metrics."""
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    """One value for each attempt, written beside it in the samples."""
+
+
+class Reward(Protocol):
+    name: str
+    fingerprint: str
+    """Changes when the reward's code does."""
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Refuse, before any weights load, data that this reward cannot score."""
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
+        """None means that the reward does not apply; NaN, that it failed."""
+
+    def close(self) -> None: ...

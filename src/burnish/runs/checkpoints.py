@@ -1,0 +1,118 @@
+"""`checkpoints/step-N/`: a loadable model, the optimizer's state, and checksums of both."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from burnish.errors import InputError
+from burnish.runs.writing import remove_folder, replacing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_STATE_FILE = "state.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    state: dict[str, Any]
+
+
+class _DamagedError(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save(self, step: int, write: Callable[[Path], Mapping[str, Any]], keep: int | None) -> None:
+        """`write` fills a folder and returns its named states. Older ones go only afterwards."""
+        with replacing(self.path(step)) as draft:
+            draft.mkdir(parents=True)
+            state = {"format_version": FORMAT_VERSION, "step": step, **write(draft)}
+            files = sorted(path for path in draft.rglob("*") if path.is_file())
+            state["files"] = {str(path.relative_to(draft)): _checksum(path) for path in files}
+            state["checksum"] = _state_checksum(state)
+            (draft / _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
+        for old in self.steps()[:-keep] if keep else []:
+            remove_folder(self.path(old))
+
+    def newest_intact(self) -> Checkpoint | None:
+        """Damaged ones that are newer are renamed, out of the way but not lost."""
+        damaged: dict[Path, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                state = _verified_state(self.path(step))
+            except _DamagedError as fault:
+                damaged[self.path(step)] = f"{self.path(step)} is damaged: {fault}."
+                continue
+            for path, message in damaged.items():
+                aside = path.with_name(f"damaged-{path.name}")
+                if aside.exists():
+                    remove_folder(aside)
+                path.rename(aside)
+                log.warning("%s It is now %s; falling back to step %d.", message, aside.name, step)
+            return Checkpoint(self.path(step), step, state)
+        if damaged:
+            raise InputError(
+                f"{' '.join(damaged.values())} No checkpoint is intact. "
+                f"Restore one, or remove {self.folder} to train from the start."
+            )
+        return None
+
+
+def verify_if_checkpoint(folder: Path) -> None:
+    """Refuse to start a new run from a checkpoint whose weights are damaged."""
+    if _NAME.search(folder.name) and (folder / _STATE_FILE).is_file():
+        try:
+            _verified_state(folder, skip="optimizer.")
+        except _DamagedError as fault:
+            raise InputError(f"model.name: {folder} is damaged: {fault}.") from None
+
+
+def _verified_state(folder: Path, skip: str | None = None) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / _STATE_FILE).read_bytes())
+        if state["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer Burnish. Upgrade to open it.")
+        if state.pop("checksum") != _state_checksum(state):
+            raise _DamagedError(f"{_STATE_FILE} does not match its checksum")
+    except (OSError, ValueError, KeyError, TypeError):
+        raise _DamagedError(f"{_STATE_FILE} is missing or unreadable") from None
+    for name, checksum in state["files"].items():
+        if skip and name.startswith(skip):
+            continue
+        if not (folder / name).is_file():
+            raise _DamagedError(f"{name} is missing")
+        if _checksum(folder / name) != checksum:
+            raise _DamagedError(f"{name} does not match its checksum")
+    return state
+
+
+def _state_checksum(state: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(state, sort_keys=True).encode())
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,118 @@
+"""One run's folder, held by one process at a time."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from filelock import FileLock, Timeout
+
+from burnish.errors import InputError
+from burnish.recipe.yaml_text import dump_yaml
+from burnish.runs.checkpoints import Checkpoints
+from burnish.runs.journal import Journal
+from burnish.runs.writing import clear_unfinished, is_unfinished, replacing, write_text
+
+FORMAT_VERSION = 1
+Status = Literal["running", "interrupted", "failed", "complete"]
+
+_LOCK_FILE = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.metrics = Journal(path / "metrics.jsonl")
+        self.samples = Journal(path / "samples.jsonl")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.manifest: dict[str, Any] = {}
+        self._manifest_path = path / "manifest.json"
+
+    @classmethod
+    @contextmanager
+    def locked(cls, output: str) -> Iterator[Self]:
+        """The system drops the lock when the process dies, so there is never one to clean up."""
+        folder = cls(Path(output).expanduser())
+        created = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
+        lock = FileLock(folder.path / _LOCK_FILE, blocking=False)
+        try:
+            folder._refuse_foreign_files()
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"output: another process is training in {output}. Wait for it, or choose "
+                "another output."
+            ) from None
+        except OSError as error:
+            raise InputError(f"output: cannot use {output}: {error.strerror}.") from None
+        try:
+            folder._open()
+            yield folder
+        finally:
+            if not folder._manifest_path.exists():  # Input that was refused leaves no trace.
+                with suppress(OSError):
+                    (folder.path / _LOCK_FILE).unlink()
+                    for path in created:
+                        path.rmdir()
+            lock.release()
+
+    @property
+    def has_progress(self) -> bool:
+        return any(self.metrics) or bool(self.checkpoints.steps()) or self.model.exists()
+
+    def begin(self, manifest: Mapping[str, Any], step: int) -> None:
+        """Describe the run, and drop what was logged after the step that it continues from."""
+        self.manifest = {"format_version": FORMAT_VERSION, "status": "running", **manifest}
+        self._write_manifest()
+        write_text(self.path / "recipe.yaml", dump_yaml(manifest["recipe"]))
+        self.metrics.rewind(step)
+        self.samples.rewind(step)
+
+    def set_status(self, status: Status) -> None:
+        self.manifest["status"] = status
+        self._write_manifest()
+
+    def save_checkpoint(
+        self, step: int, write: Callable[[Path], Mapping[str, Any]], keep: int | None
+    ) -> None:
+        # A checkpoint must never be ahead of the records that lead up to it.
+        self.metrics.sync()
+        self.samples.sync()
+        self.checkpoints.save(step, write, keep)
+
+    def save_model(self, write: Callable[[Path], None]) -> None:
+        with replacing(self.model) as draft:
+            draft.mkdir()
+            write(draft)
+
+    def _refuse_foreign_files(self) -> None:
+        if not self.path.exists():
+            return
+        names = [
+            p.name for p in self.path.iterdir() if p.name != _LOCK_FILE and not is_unfinished(p)
+        ]
+        if names and not self._manifest_path.exists():
+            raise InputError(
+                f"output: {self.path} holds files, such as {min(names)}, but is not a run. "
+                "Choose a new or empty folder."
+            )
+
+    def _open(self) -> None:
+        if self._manifest_path.exists():
+            try:
+                self.manifest = json.loads(self._manifest_path.read_bytes())
+                version, _ = int(self.manifest["format_version"]), self.manifest["recipe"]
+            except (ValueError, KeyError, TypeError):
+                raise InputError(
+                    f"output: {self._manifest_path} is not a run's manifest, or is damaged. "
+                    "Restore it, or choose another output."
+                ) from None
+            if version > FORMAT_VERSION:
+                raise InputError(f"{self.path} was written by a newer Burnish. Upgrade to open it.")
+        clear_unfinished(self.path)
+        clear_unfinished(self.checkpoints.folder)
+
+    def _write_manifest(self) -> None:
+        write_text(self._manifest_path, json.dumps(self.manifest, indent=2) + "\n")

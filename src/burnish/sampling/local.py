@@ -1,0 +1,59 @@
+"""The engine that samples from the policy being trained, with continuous batching."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from burnish.model import Policy
+from burnish.sampling.drawing import draw
+from burnish.sampling.one_by_one import OneByOneDecoder
+from burnish.sampling.projections import fused_projections
+from burnish.sampling.protocol import Request, Response, Sample, SamplingSettings
+from burnish.sampling.rows import Decoder, Row
+from burnish.sampling.shared import SharedPromptDecoder
+
+
+@dataclass(frozen=True)
+class LocalSampler:
+    policy: Policy
+    slots: int
+    """Responses generated at a time."""
+    prefill_tokens: int
+    """Prompt tokens read in one pass."""
+    check: Callable[[], None] = lambda: None
+    """Called before each token; it may raise to abandon the work."""
+
+    @contextmanager
+    def serving(self, weight_version: int) -> Iterator[Sample]:
+        """Sample from the weights as they are now. Their prepared copies last only this long."""
+        self.policy.eval()
+        with torch.no_grad(), fused_projections(self.policy):
+            yield partial(self._sample, weight_version)
+
+    @torch.inference_mode()
+    def _sample(
+        self, weight_version: int, requests: Sequence[Request], settings: SamplingSettings
+    ) -> list[list[Response]]:
+        groups = [
+            [Row(index, request.prompt, seed, settings) for seed in request.seeds]
+            for index, request in enumerate(requests)
+        ]
+        waiting = deque(row for group in groups for row in group)
+        decoder = self._decoder(requests, settings)
+        while waiting or decoder.rows:
+            self.check()
+            logits = decoder.advance(waiting)
+            draw(logits, decoder.rows, settings)
+            decoder.retire()
+        return [[row.response(weight_version) for row in group] for group in groups]
+
+    def _decoder(self, requests: Sequence[Request], settings: SamplingSettings) -> Decoder:
+        if not self.policy.packs or not requests:
+            return OneByOneDecoder(self.policy)
+        return SharedPromptDecoder(
+            self.policy, requests, settings.max_new_tokens, self.slots, self.prefill_tokens
+        )

@@ -1,0 +1,68 @@
+"""Linear layers as sampling wants them: siblings fused into one product, weights prepacked."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model import Policy
+from burnish.model.linear import is_linear, weight_of
+from burnish.model.products import Products
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+class _Fused:
+    """The first sibling to meet an input computes everyone's output."""
+
+    def __init__(self, layers: Sequence[Any], products: Products) -> None:
+        weights = [weight_of(layer) for layer in layers]
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        self.multiply = products.prepared(torch.cat(weights) if weights[1:] else weights[0], bias)
+        self._sizes = [len(weight) for weight in weights]
+        self._input: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._outputs:
+            self._input = x
+            self._outputs = dict(enumerate(self.multiply(x).split_with_sizes(self._sizes, -1)))
+        output = self._outputs.pop(index)
+        if not self._outputs:
+            self._input = None
+        return output
+
+
+@contextmanager
+def fused_projections(policy: Policy) -> Iterator[None]:
+    """Adapters stay outside the prepared weights, so they are never merged or rounded."""
+    families = _families(policy)
+    own_forwards = {layer: layer.forward for family in families for layer in family}
+    try:
+        for family in families:
+            fused = _Fused(family, policy.hardware.products)
+            for index, layer in enumerate(family):
+                layer.forward = partial(fused.output, index) if family[1:] else fused.multiply
+        yield
+    finally:
+        for layer, forward in own_forwards.items():
+            layer.forward = forward
+
+
+def _families(policy: Policy) -> list[list[nn.Module]]:
+    families = []
+    for parent in policy.modules():
+        for names in _SIBLINGS:
+            children = [getattr(parent, name, None) for name in names]
+            layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
+            if all(map(is_linear, layers)) and _fit_together(layers):
+                families.append(layers)
+    fused = {layer for family in families for layer in family}
+    return families + [[m] for m in policy.modules() if is_linear(m) and m not in fused]
+
+
+def _fit_together(layers: Sequence[Any]) -> bool:
+    return len({(weight_of(layer).shape[1], layer.bias is None) for layer in layers}) == 1

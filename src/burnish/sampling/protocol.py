@@ -1,0 +1,41 @@
+"""What every engine is asked, and what it answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class SamplingSettings:
+    max_new_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+    repetition_penalty: float = 1.0
+
+    @property
+    def scoring_temperature(self) -> float:
+        """The temperature of reported log-probabilities. Greedy ones are the model's own."""
+        return self.temperature or 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    seeds: tuple[int, ...]
+    """One for each response. A response's randomness comes from its seed alone."""
+
+
+@dataclass(frozen=True)
+class Response:
+    tokens: tuple[int, ...]
+    """With the stop token, if there is one."""
+    logprobs: tuple[float, ...]
+    """Over the full vocabulary, after temperature, before top-p, top-k and penalties."""
+    stop_reason: Literal["stop", "length"]
+    weight_version: int
+
+
+Sample = Callable[[Sequence[Request], SamplingSettings], list[list[Response]]]

@@ -1,0 +1,49 @@
+"""A response in progress, and what must be done for it by whatever runs the model."""
+
+from collections import deque
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from burnish.sampling.protocol import Response, SamplingSettings
+
+
+class Row:
+    def __init__(
+        self, request: int, prompt: tuple[int, ...], seed: int, settings: SamplingSettings
+    ) -> None:
+        self.request = request
+        self.prompt = prompt
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self._random = np.random.default_rng(seed)
+        self._settings = settings
+
+    def next_uniform(self) -> float:
+        return self._random.random()
+
+    @property
+    def stopped(self) -> bool:
+        return self.tokens[-1] in self._settings.stop_ids
+
+    @property
+    def finished(self) -> bool:
+        return self.stopped or len(self.tokens) == self._settings.max_new_tokens
+
+    def response(self, weight_version: int) -> Response:
+        tokens, logprobs = tuple(self.tokens), tuple(self.logprobs)
+        return Response(tokens, logprobs, "stop" if self.stopped else "length", weight_version)
+
+
+class Decoder(Protocol):
+    rows: list[Row]
+
+    def advance(self, waiting: deque[Row]) -> Tensor:
+        """Read the running rows' newest tokens, and take in waiting rows where there is room.
+
+        Returns the logits of each row's next token, in the order of `rows`.
+        """
+
+    def retire(self) -> None:
+        """Let the finished rows go."""

@@ -1,0 +1,139 @@
+"""Decoding in which a prompt is read once, and its cache serves all of its responses."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from burnish.batch import PrefixTree
+from burnish.model import Policy
+from burnish.model.attention import Options, TreeAttention
+from burnish.sampling.cache import Cache, Capacity, Step, StepAttention
+from burnish.sampling.graphs import GraphedSteps, can_capture
+from burnish.sampling.protocol import Request
+from burnish.sampling.rows import Row
+
+# A prefill streams all the weights however few rows join, so rows wait for this share of slots.
+_ADMIT_WHEN_FREE = 1 / 8
+_SMALLEST_LENGTH_BUCKET = 128
+
+
+class SharedPromptDecoder:
+    def __init__(
+        self,
+        policy: Policy,
+        requests: Sequence[Request],
+        max_new_tokens: int,
+        slots: int,
+        prefill_tokens: int,
+    ) -> None:
+        slots = min(slots, sum(len(request.seeds) for request in requests))
+        self._width = min(slots, max(len(request.seeds) for request in requests))
+        # Twice what full groups need, since a group's last row holds on to its prompt.
+        prompts = min(len(requests), slots, 2 * math.ceil(slots / self._width))
+        longest = max(len(request.prompt) for request in requests)
+        self._cache = Cache(Capacity(prompts, longest, slots, max_new_tokens))
+        self._policy, self._prefill_tokens = policy, prefill_tokens
+        self._graphs = GraphedSteps() if can_capture(policy) else None
+        self._slot_of: dict[int, int] = {}
+        """The place in the cache of each request's prompt."""
+        self._prompt_end: dict[int, Tensor] = {}
+        """The hidden state at each prompt's last token, which predicts every first token."""
+        self.rows: list[Row] = []
+
+    def advance(self, waiting: deque[Row]) -> Tensor:
+        hidden = []
+        if self.rows:
+            step = self._plan_step()
+            hidden.append(self._graphs.run(self._run, step) if self._graphs else self._run(step))
+            hidden[0] = hidden[0][: len(self.rows)]
+        hidden += [self._prompt_end[row.request] for row in self._admit(waiting)]
+        return self._policy.logits(torch.cat(hidden))
+
+    def retire(self) -> None:
+        """The last row fills each gap, so that the running rows stay one dense block."""
+        for index in reversed(range(len(self.rows))):
+            if self.rows[index].finished:
+                last = self.rows.pop()
+                if index < len(self.rows):
+                    self.rows[index] = last
+                    self._cache.move_row(len(self.rows), index, len(last.tokens) - 1)
+
+    def _admit(self, waiting: deque[Row]) -> list[Row]:
+        capacity = self._cache.capacity
+        if not waiting or capacity.rows - len(self.rows) < capacity.rows * _ADMIT_WHEN_FREE:
+            return []
+        for request in self._slot_of.keys() - {row.request for row in (*self.rows, waiting[0])}:
+            del self._slot_of[request], self._prompt_end[request]
+        free = sorted(set(range(capacity.prompts)) - set(self._slot_of.values()), reverse=True)
+        running, unread = len(self.rows), []
+        while waiting and len(self.rows) < capacity.rows:
+            if waiting[0].request not in self._slot_of:
+                if not free:
+                    break
+                self._slot_of[waiting[0].request] = free.pop()
+                unread.append(waiting[0])
+            self.rows.append(waiting.popleft())
+        together = max(1, self._prefill_tokens // capacity.prompt_tokens)
+        for start in range(0, len(unread), together):
+            self._prefill(unread[start : start + together])
+        return self.rows[running:]
+
+    def _prefill(self, rows: Sequence[Row]) -> None:
+        tree = PrefixTree.of([row.prompt for row in rows])
+        attention = TreeAttention(tree, self._policy.hardware)
+        longest = max(map(len, tree.paths))
+        paths = self._tensor(np.stack([np.pad(p, (0, longest - len(p))) for p in tree.paths]))
+        slots = self._tensor([self._slot_of[row.request] for row in rows])
+
+        def attend_and_store(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+        ) -> Tensor:
+            self._cache.store_prompts(layer, slots, paths, key, value)
+            return attention(layer, query, key, value, options)
+
+        hidden = self._policy.read(tree, attend_and_store)
+        ends = hidden[self._tensor([path[-1] for path in tree.paths])].split(1)
+        self._prompt_end.update((row.request, end) for row, end in zip(rows, ends, strict=True))
+
+    def _plan_step(self) -> Step:
+        slots = [self._slot_of[row.request] for row in self.rows]
+        size, width = self._step_size(slots)
+        by_row = np.zeros((4, size.rows), dtype=np.int64)
+        grid = np.zeros((size.prompts, width), dtype=np.int64)
+        prompt_lengths = np.zeros(size.prompts, dtype=np.int64)
+        filled = [0] * size.prompts
+        for index, (row, slot) in enumerate(zip(self.rows, slots, strict=True)):
+            offset, cell = len(row.tokens) - 1, slot * width + filled[slot]
+            by_row[:, index] = row.tokens[-1], len(row.prompt) + offset, offset, cell
+            grid.flat[cell], prompt_lengths[slot] = index, len(row.prompt)
+            filled[slot] += 1
+        columns = np.arange(size.prompt_tokens), np.arange(size.row_tokens)
+        return Step(*map(self._tensor, (*by_row, grid, prompt_lengths, *columns)))
+
+    def _step_size(self, slots: Sequence[int]) -> tuple[Capacity, int]:
+        """How much of the cache the step reads, and the width of its grid."""
+        row_tokens = max(len(row.tokens) for row in self.rows)
+        if self._graphs is None:
+            prompt_tokens = max(len(row.prompt) for row in self.rows)
+            size = Capacity(max(slots) + 1, prompt_tokens, len(self.rows), row_tokens)
+            return size, max(Counter(slots).values())
+        # Each shape needs a graph of its own, so only a few shapes are used.
+        most = self._cache.capacity
+        rows = min(_power_of_two(len(self.rows)), most.rows)
+        row_tokens = min(_power_of_two(max(row_tokens, _SMALLEST_LENGTH_BUCKET)), most.row_tokens)
+        return Capacity(most.prompts, most.prompt_tokens, rows, row_tokens), self._width
+
+    def _run(self, step: Step) -> Tensor:
+        attention = StepAttention(self._cache, step, self._policy.hardware.products)
+        return self._policy.hidden(step.tokens, step.positions, attention)
+
+    def _tensor(self, indices: object) -> Tensor:
+        return torch.as_tensor(indices, device=self._policy.hardware.device)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

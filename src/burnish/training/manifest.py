@@ -1,0 +1,85 @@
+"""Describe a run, and decide from two descriptions whether one may continue the other."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from burnish.errors import InputError
+from burnish.recipe import Recipe
+from burnish.recipe.changes import changes
+from burnish.recipe.environment import redact
+from burnish.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = ("burnish", "torch", "transformers", "tokenizers", "peft", "numpy", "math-verify")
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    source = plan.source
+    return {
+        "versions": {"python": python_version()} | {name: version(name) for name in _PACKAGES},
+        "hardware": plan.hardware.describe(),
+        "model": {
+            "name": redact(plan.recipe.model.name),
+            "revision": (source.adapter or source.base).commit,
+            "fingerprint": source.fingerprint(),
+        },
+        "data": {
+            role: {
+                "rows": len(part.problems),
+                "dropped_overlong": part.overlong,
+                "fingerprint": part.fingerprint,
+            }
+            for role, part in plan.data.items()
+        },
+        "rewards": plan.rewards.fingerprints,
+        "steps": plan.steps,
+        "recipe": stored_form(plan.recipe),
+    }
+
+
+def stored_form(recipe: Recipe) -> dict[str, Any]:
+    return redact(recipe.model_dump(mode="json"))
+
+
+def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
+    """Refuse changes that would make the run a mixture of two experiments; note the others."""
+    # Through the schema, so that a setting added since the run began counts as its default.
+    before = stored_form(Recipe.model_validate(earlier["recipe"]))
+    changed = list(changes(before, now["recipe"]))
+    refused = [str(change) for change in changed if not change.allowed]
+    if refused := refused or list(_changed_inputs(earlier, now)):
+        raise InputError(
+            f"{folder} holds a run that began differently, so it cannot be resumed:\n  "
+            + "\n  ".join(refused)
+            + "\nUndo the change, or set another output. To carry on from the trained weights, "
+            "give the run or one of its checkpoints as model.name."
+        )
+    for change in changed:
+        log.info("Changed since the run began: %s.", change)
+    if now["steps"] > earlier["steps"] and now["recipe"]["optimizer"]["schedule"] != "constant":
+        log.warning("The schedule now stretches over %d steps, so the rate rises.", now["steps"])
+    for part in ("hardware", "versions"):
+        for change in changes(earlier[part], now[part]):
+            log.warning("The run will not repeat bit for bit, because of a change in %s.", change)
+
+
+def _changed_inputs(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    def contents(manifest: Mapping[str, Any]) -> dict[str, str]:
+        recipe = manifest["recipe"]
+        found = {
+            f"model.name: the files of {recipe['model']['name']}": manifest["model"]["fingerprint"]
+        }
+        for role, part in manifest["data"].items():
+            key = f"data.{role}: the rows of {recipe['data'][role]}, or their tokens,"
+            found[key] = f"{part['rows']} rows, {part['fingerprint'][:12]}"
+        for spec, code in zip(recipe["reward"], manifest["rewards"].values(), strict=True):
+            found[f"reward: the contents of {spec}"] = code[:12]
+        return found
+
+    for change in changes(contents(earlier), contents(now)):
+        yield f"{change.key} changed ({change.old} -> {change.new})"
