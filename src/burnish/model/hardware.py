@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from burnish.errors import InputError
+from burnish.model.native.library import DTYPES, native_target
 from burnish.model.products import Products
 from burnish.recipe.schema import Precision
 
@@ -84,7 +85,8 @@ def _cpu_products(dtype: torch.dtype) -> Products:
     has_onednn = on_x86 and torch.backends.mkldnn.is_available()
     # MKL, the default for fp32, keeps its best kernels for Intel's own processors.
     slow_blas = (widen or dtype == torch.float32) and "intel" not in _cpu_name().lower()
-    return Products(widen=widen, onednn=has_onednn and slow_blas, prepack=has_onednn)
+    native = native_target() if dtype in DTYPES else None
+    return Products(widen, onednn=has_onednn and slow_blas, prepack=has_onednn, native=native)
 
 
 def _cpu_name() -> str:

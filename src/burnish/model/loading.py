@@ -11,6 +11,7 @@ from burnish.model.adapters import adapt
 from burnish.model.configuring import fix_rope, without_noise
 from burnish.model.hardware import Hardware
 from burnish.model.linear import route_linears
+from burnish.model.native.layers import fuse_layers
 from burnish.model.policy import Policy
 from burnish.model.probing import enable_packing
 from burnish.model.process import seeded
@@ -48,6 +49,8 @@ def prepare(policy: Policy, longest: int) -> None:
     if policy.hardware.device.type == "cpu":
         route_linears(policy, policy.hardware.products)
     enable_packing(policy)
+    if target := policy.hardware.products.native:
+        fuse_layers(policy, target)
 
 
 def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:

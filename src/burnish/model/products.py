@@ -24,9 +24,12 @@ class Products:
     """Call oneDNN in place of the default BLAS."""
     prepack: bool = False
     """Reorder weights that are used many times into oneDNN's blocked layout."""
+    native: str | None = None
+    """The instruction set for which Burnish's own kernels are compiled, if they are in use."""
 
     def __str__(self) -> str:
-        return "+".join(name for name, used in vars(self).items() if used) or "default"
+        names = [name if used is True else used for name, used in vars(self).items() if used]
+        return "+".join(names).lower() or "default"
 
     def operand(self, x: Tensor) -> Tensor:
         return x.float() if self.widen else x

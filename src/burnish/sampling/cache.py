@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from burnish.model.attention import Options
 from burnish.model.attention.kernels import bias_from, flash_cpu, flash_cpu_serves, plain
+from burnish.model.native.decoding import step_attention, step_attention_serves
 from burnish.model.products import Products
 
 
@@ -93,6 +94,16 @@ class StepAttention:
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
         step, stored = self._step, self._cache.layers[layer]
+        if (target := self._products.native) and step_attention_serves(query, key, value, options):
+            rows = step.positions, step.offsets, step.cells
+            states = query, key, value
+            return step_attention(states, stored, rows, step.grid.shape[1], options, target)
+        return self._in_two_parts(stored, query, key, value, options)
+
+    def _in_two_parts(
+        self, stored: LayerCache, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        step = self._step
         stored.row_keys[self._rows, :, step.offsets] = key[0].transpose(0, 1)
         stored.row_values[self._rows, :, step.offsets] = value[0].transpose(0, 1)
         queries = self._products.operand(query[0].transpose(0, 1))

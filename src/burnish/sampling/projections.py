@@ -1,6 +1,6 @@
 """Linear layers as sampling wants them: siblings fused into one product, weights prepacked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.model import Policy
 from burnish.model.linear import is_linear, weight_of
+from burnish.model.native.decoding import ThinProduct
 from burnish.model.products import Products
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -19,10 +20,8 @@ class _Fused:
     """The first sibling to meet an input computes everyone's output."""
 
     def __init__(self, layers: Sequence[Any], products: Products) -> None:
-        weights = [weight_of(layer) for layer in layers]
-        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self.multiply = products.prepared(torch.cat(weights) if weights[1:] else weights[0], bias)
-        self._sizes = [len(weight) for weight in weights]
+        self.multiply = _side_by_side(layers, products)
+        self._sizes = [len(weight_of(layer)) for layer in layers]
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -34,6 +33,25 @@ class _Fused:
         if not self._outputs:
             self._input = None
         return output
+
+
+def _side_by_side(layers: Sequence[Any], products: Products) -> Callable[[Tensor], Tensor]:
+    weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
+    # The thin product computes in fp32, so it is no match for a processor's own bf16 arithmetic.
+    if ThinProduct.serves(weights, products.native) and (
+        products.widen or weights[0].dtype == torch.float32
+    ):
+        thin = ThinProduct(weights, biases)
+
+        def multiply(x: Tensor) -> Tensor:
+            if thin.fits(x):
+                return thin(x)
+            outputs = [products.linear(x, *pair) for pair in zip(weights, biases, strict=True)]
+            return torch.cat(outputs, dim=-1)
+
+        return multiply
+    bias = None if biases[0] is None else torch.cat(biases)
+    return products.prepared(torch.cat(weights) if weights[1:] else weights[0], bias)
 
 
 @contextmanager

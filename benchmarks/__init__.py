@@ -1,0 +1,1 @@
+"""Benchmarks against TRL. docs/performance.md gives the method."""

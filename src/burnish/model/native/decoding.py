@@ -1,0 +1,79 @@
+"""The kernels of a decoding step."""
+
+import ctypes
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from burnish.model.attention.interface import Options
+from burnish.model.native.library import ALIGNMENT, kernel
+
+THIN_ROWS = 64
+
+
+class ThinProduct:
+    """Several layers' outputs side by side, for a few rows, from the weights where they lie."""
+
+    @staticmethod
+    def serves(weights: Sequence[Tensor], target: str | None) -> bool:
+        return target == "AVX512" and all(
+            weight.is_contiguous() and not any(size % ALIGNMENT for size in weight.shape)
+            for weight in weights
+        )
+
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        # Detached, they keep the memory alive even if a parameter is given other data.
+        self._held = [tensor.detach() for tensor in (*weights, *biases) if tensor is not None]
+        self._table = torch.tensor(
+            [
+                [weight.data_ptr(), 0 if bias is None else bias.data_ptr(), len(weight)]
+                for weight, bias in zip(weights, biases, strict=True)
+            ]
+        )
+        self._inputs, self._outputs = weights[0].shape[1], sum(map(len, weights))
+        self._dtype = weights[0].dtype
+        self._kernel = kernel("thin_product", self._dtype, "AVX512")
+
+    def fits(self, x: Tensor) -> bool:
+        same = x.dtype == self._dtype and x.shape[-1] == self._inputs
+        return same and x.numel() <= THIN_ROWS * self._inputs
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, y = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
+        addresses = x.data_ptr(), self._table.data_ptr(), y.data_ptr()
+        self._kernel(*addresses, x.numel() // self._inputs, self._inputs, self._outputs)
+        return y
+
+
+def step_attention_serves(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
+    return (
+        options.softcap is None
+        and query.shape[3] == value.shape[3]
+        and query.shape[3] % ALIGNMENT == 0
+        and query.dtype == key.dtype == value.dtype
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+    )
+
+
+def step_attention(
+    states: tuple[Tensor, Tensor, Tensor],
+    stored: tuple[Tensor, Tensor, Tensor, Tensor],
+    rows: tuple[Tensor, Tensor, Tensor],
+    grid_width: int,
+    options: Options,
+    target: str,
+) -> Tensor:
+    """Store the new keys and values, and attend. step_attention.cpp describes the arguments."""
+    query, key, value = states
+    _, heads, count, dim = query.shape
+    output = query.new_empty((1, count, heads, dim))
+    strides = (ctypes.c_int64 * 6)(*query.stride()[1:3], *key.stride()[1:3], *value.stride()[1:3])
+    kernel("step_attention", query.dtype, target)(
+        *map(Tensor.data_ptr, states),
+        ctypes.addressof(strides),
+        *map(Tensor.data_ptr, (*stored, *rows, output)),
+        *(count, heads, key.shape[1], dim, stored[0].shape[2], stored[2].shape[2]),
+        *(grid_width, options.window or 0, options.scale),
+    )
+    return output

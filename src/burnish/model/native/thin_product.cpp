@@ -1,0 +1,89 @@
+// y = x @ weight.T for at most 64 rows of x, as in decoding. For AVX-512's 32 registers.
+//
+// The weights come from main memory and are used once, so fetching them takes as long as the
+// arithmetic. A BLAS does one after the other. Here the rows of x lie along the vector lanes,
+// the weights are read as they are stored, and the next ones are fetched during the arithmetic.
+#include <algorithm>
+#include <vector>
+
+#include "simd.h"
+
+constexpr int PANEL = 16;  // Outputs that are written together. Every weight has a multiple.
+
+// columns[k * VECS + v] holds input k of the rows from v * LANES on.
+template <int VECS, class T>
+void gather_columns(const T* x, i64 rows, i64 inputs, Vec* columns) {
+  for (int v = 0; v < VECS; v++)
+    for (i64 k = 0; k < inputs; k += LANES) {
+      Vec block[LANES];
+      for (int i = 0; i < LANES; i++)
+        block[i] = v * LANES + i < rows ? load(x + (v * LANES + i) * inputs + k) : Vec{};
+      transpose(block);
+      for (int i = 0; i < LANES; i++) columns[(k + i) * VECS + v] = block[i];
+    }
+}
+
+// As many outputs as the registers hold: results[v][first + r] for each of OUTS rows of weight.
+template <int VECS, int OUTS, class T>
+inline void multiply(const Vec* columns, const T* weight, i64 inputs, Vec (*results)[PANEL],
+                     int first) {
+  Vec totals[OUTS][VECS] = {};
+  for (i64 k = 0; k < inputs; k += LANES) {
+    float widened[OUTS][LANES];
+#pragma GCC unroll 16
+    for (int r = 0; r < OUTS; r++) {
+      if (k * sizeof(T) % 64 == 0) __builtin_prefetch(weight + (r + OUTS) * inputs + k, 0, 2);
+      store(widened[r], load(weight + r * inputs + k));
+    }
+#pragma GCC unroll 1
+    for (int i = 0; i < LANES; i++)
+#pragma GCC unroll 16
+      for (int r = 0; r < OUTS; r++)
+#pragma GCC unroll 4
+        for (int v = 0; v < VECS; v++) totals[r][v] += columns[(k + i) * VECS + v] * widened[r][i];
+  }
+  for (int r = 0; r < OUTS; r++)
+    for (int v = 0; v < VECS; v++) results[v][first + r] = totals[r][v];
+}
+
+// For each weight: its address, its bias's address or 0, and its number of outputs.
+template <class T>
+struct Layer {
+  const T *weight, *bias;
+  i64 outputs;
+};
+
+template <int VECS, int OUTS, class T>
+void run(const T* x, const Layer<T>* layers, T* y, i64 rows, i64 inputs, i64 outputs) {
+#pragma omp parallel
+  {
+    static thread_local std::vector<Vec> columns;
+    columns.resize(std::max<size_t>(columns.size(), inputs * VECS));
+    gather_columns<VECS>(x, rows, inputs, columns.data());
+#pragma omp for schedule(static) nowait
+    for (i64 output = 0; output < outputs; output += PANEL) {
+      const Layer<T>* layer = layers;
+      i64 within = output;
+      while (within >= layer->outputs) within -= layer++->outputs;
+      Vec results[VECS][PANEL];
+      for (int first = 0; first < PANEL; first += OUTS)
+        multiply<VECS, OUTS>(columns.data(), layer->weight + (within + first) * inputs, inputs,
+                             results, first);
+      Vec bias = layer->bias ? load(layer->bias + within) : Vec{};
+      for (int v = 0; v < VECS; v++) {
+        transpose(results[v]);
+        for (i64 row = v * LANES; row < std::min<i64>(rows, (v + 1) * LANES); row++)
+          store(y + row * outputs + output, results[v][row % LANES] + bias);
+      }
+    }
+  }
+}
+
+template <class T>
+void thin_product(const T* x, const Layer<T>* layers, T* y, i64 rows, i64 inputs, i64 outputs) {
+  auto variant = rows <= 16 ? run<1, 16, T> : rows <= 32 ? run<2, 8, T>
+                 : rows <= 48 ? run<3, 8, T> : run<4, 4, T>;
+  variant(x, layers, y, rows, inputs, outputs);
+}
+
+EXPORT(thin_product)
