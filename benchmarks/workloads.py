@@ -23,7 +23,9 @@ class Workload:
     steps: int
     """Timed steps. One more comes first, as a warm-up."""
     micro_batches: tuple[int, ...]
-    """The sizes at which TRL is tried, starting from the first."""
+    """The sizes at which TRL is tried."""
+    trial_steps: int
+    """Steps for each of those trials."""
 
     def rows(self) -> list[dict[str, Any]]:
         questions = _addition() if self.name == "addition" else _gsm8k()
@@ -32,8 +34,8 @@ class Workload:
 
 
 WORKLOADS = {
-    "addition": Workload("addition", new_tokens=32, steps=6, micro_batches=(8, 4, 16, 32)),
-    "gsm8k": Workload("gsm8k", new_tokens=128, steps=3, micro_batches=(4, 2, 8)),
+    "addition": Workload("addition", 32, steps=6, micro_batches=(8, 4, 16), trial_steps=2),
+    "gsm8k": Workload("gsm8k", 128, steps=3, micro_batches=(4, 2, 8), trial_steps=1),
 }
 
 

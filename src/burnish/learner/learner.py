@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.batch import Episode, build_batch, split_episodes
 from burnish.learner.gradients import Gradients
@@ -54,6 +54,9 @@ class Learner:
         self.loss_scale = LossScale() if policy.hardware.precision == "fp16" else None
         self._max_norm = settings.max_grad_norm or math.inf
         self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
+        for module in policy.modules():
+            if isinstance(module, nn.Embedding) and module.weight.is_cpu:
+                module.sparse = True  # Only the rows that were looked up are added to the gradient.
         if checkpointing:
             policy.stock.activation_checkpointing_enable({"use_reentrant": False})
 

@@ -34,6 +34,12 @@ class Chunk:
         return d_logits
 
 
+def _to_logprobs(logits: Tensor) -> Tensor:
+    """May overwrite the logits, whose values no backward pass needs."""
+    logits = logits.data  # Unlike `detach`, this keeps autograd from noticing, and copying.
+    return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
+
+
 def plan_chunks(targets: Targets, most_rows: int) -> tuple[Tensor, list[Chunk]]:
     """The distinct positions that predict something, and even chunks of them."""
     positions, row = targets.position.unique_consecutive(return_inverse=True)
@@ -66,7 +72,7 @@ def one_pass(
     for chunk in chunks:
         rows = hidden[chunk.rows].detach().requires_grad_()
         logits = logits_of(rows)
-        logprobs = logits.detach().log_softmax(-1)
+        logprobs = _to_logprobs(logits)
         chosen = chunk.pick(logprobs).requires_grad_()
         loss = objective(chosen, targets[chunk.targets].values)
         logits.backward(chunk.d_logits(logprobs, *torch.autograd.grad(loss, chosen)))
@@ -99,7 +105,7 @@ class Recomputed(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden)
         ctx.logits_of, ctx.chunks, ctx.parameters = logits_of, chunks, parameters
-        return torch.cat([c.pick(logits_of(hidden[c.rows]).log_softmax(-1)) for c in chunks])
+        return torch.cat([c.pick(_to_logprobs(logits_of(hidden[c.rows]))) for c in chunks])
 
     @staticmethod
     def backward(ctx: Any, d_picked: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,7 +116,7 @@ class Recomputed(torch.autograd.Function):
             with torch.enable_grad():
                 rows = hidden[chunk.rows].detach().requires_grad_()
                 logits = ctx.logits_of(rows)
-            d_logits = chunk.d_logits(logits.detach().log_softmax(-1), d_picked[chunk.targets])
+            d_logits = chunk.d_logits(_to_logprobs(logits), d_picked[chunk.targets])
             d_hidden[chunk.rows], *parts = torch.autograd.grad(
                 logits, [rows, *ctx.parameters], d_logits, allow_unused=True
             )

@@ -11,9 +11,8 @@ from burnish.model.adapters import adapt
 from burnish.model.configuring import fix_rope, without_noise
 from burnish.model.hardware import Hardware
 from burnish.model.linear import route_linears
-from burnish.model.native.layers import fuse_layers
 from burnish.model.policy import Policy
-from burnish.model.probing import enable_packing
+from burnish.model.probing import enable_shortcuts
 from burnish.model.process import seeded
 from burnish.model.source import ModelSource, reading_model
 
@@ -48,9 +47,7 @@ def prepare(policy: Policy, longest: int) -> None:
     fix_rope(policy, longest, policy.hardware.device)
     if policy.hardware.device.type == "cpu":
         route_linears(policy, policy.hardware.products)
-    enable_packing(policy)
-    if target := policy.hardware.products.native:
-        fuse_layers(policy, target)
+    enable_shortcuts(policy)
 
 
 def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:
@@ -62,6 +59,8 @@ def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:
         config=config,
         dtype=dtype,
         attn_implementation="eager" if capped else None,  # SDPA would ignore the cap.
+        # Otherwise, if `kernels` is installed, layers are swapped for code fetched from the Hub.
+        use_kernels=False,
         trust_remote_code=settings.trust_remote_code,
         output_loading_info=True,
         ignore_mismatched_sizes=True,

@@ -1,13 +1,20 @@
 """Check a loaded model against its own stock forward pass, before relying on our shortcuts."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.batch import PrefixTree
+from burnish.batch.layout import Indices
 from burnish.errors import InputError, first_line
 from burnish.model.attention import IMPLEMENTATION, Options, TreeAttention
+from burnish.model.native.layers import fuse_layers
 from burnish.model.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -17,21 +24,11 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @torch.no_grad()
-def enable_packing(policy: Policy) -> None:
-    """Switch the model to our attention if that reproduces it; otherwise leave it as it is."""
-    sequences = [tuple(t % policy.vocabulary_size for t in tokens) for tokens in _SEQUENCES]
-    alone = PrefixTree.of(sequences, share=False)
-    hidden = policy.read(alone)
-    tokens = torch.tensor([sequences[0]], device=hidden.device)
-    stock_logits = policy.stock(tokens, use_cache=False).logits[0]
-    if _differ(policy.logits(hidden[alone.paths[0]]), stock_logits, hidden.dtype):
-        raise InputError(
-            f"model.name: {policy.config.model_type} models transform their logits in a way "
-            "that Burnish does not know, so it would train them wrongly. Choose another model."
-        )
+def enable_shortcuts(policy: Policy) -> None:
+    """Switch the model to our attention and kernels, as far as they reproduce its results."""
+    probe = _Probe(policy)
     own_attention = policy.stock.config._attn_implementation
-    expected = torch.cat([hidden[path] for path in alone.paths])
-    if obstacle := _structural_obstacle(policy) or _try_packing(policy, sequences, expected):
+    if obstacle := _structural_obstacle(policy) or _try_packing(policy, probe):
         policy.packs = False
         policy.stock.set_attn_implementation(own_attention)
         log.warning(
@@ -39,6 +36,73 @@ def enable_packing(policy: Policy) -> None:
             policy.config.model_type,
             obstacle,
         )
+    elif target := policy.hardware.products.native:
+        fused = fuse_layers(policy, probe.options, target)
+        if not probe.packed_agrees():
+            for module in fused:
+                del module.forward
+            log.warning("The fused layers do not reproduce this model, so it keeps its own.")
+
+
+class _Probe:
+    """A few short sequences, and what each layer of the stock model makes of each by itself."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.options: dict[nn.Module, Options] = {}
+        """What each attention layer asked for."""
+        sequences = [tuple(t % policy.vocabulary_size for t in tokens) for tokens in _SEQUENCES]
+        self._tree = PrefixTree.of(sequences)
+        self._expected: dict[nn.Module, Tensor] = {}
+        device = policy.hardware.device
+        for sequence, path in zip(sequences, self._tree.paths, strict=True):
+            tokens = torch.tensor([sequence], device=device)
+            with self._watching(partial(self._record, path)):
+                logits = policy.stock(tokens, use_cache=False).logits[0]
+        hidden = policy.stock.base_model(tokens, use_cache=False)[0][0]
+        if _differ(policy.logits(hidden), logits, hidden.dtype):
+            raise InputError(
+                f"model.name: {policy.config.model_type} models transform their logits in a way "
+                "that Burnish does not know, so it would train them wrongly. Choose another model."
+            )
+
+    def packed_agrees(self) -> bool:
+        """Each layer goes on from the stock output, since half precision's noise would pile up."""
+        attention = TreeAttention(self._tree, self._policy.hardware)
+        self.options, differences = {}, []
+
+        def attend(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+        ) -> Tensor:
+            if layer in self.options:
+                raise NotImplementedError("it runs an attention layer more than once")
+            self.options[layer] = options
+            return attention(layer, query, key, value, options)
+
+        def compare(layer: nn.Module, output: Tensor) -> None:
+            differences.append(_differ(output, self._expected[layer], output.dtype))
+            output.copy_(self._expected[layer])
+
+        with self._watching(compare):
+            self._policy.read(self._tree, attend)
+        return bool(differences) and not any(differences)
+
+    def _record(self, path: Indices, layer: nn.Module, output: Tensor) -> None:
+        empty = output.new_empty(len(self._tree), *output.shape[1:])
+        self._expected.setdefault(layer, empty)[path] = output
+
+    @contextmanager
+    def _watching(self, look: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
+        def hook(layer: nn.Module, inputs: Any, output: Any) -> None:
+            states = output if isinstance(output, Tensor) else output[0]
+            if states.shape[0] == 1:
+                look(layer, states[0])
+
+        with ExitStack() as hooks:
+            for layer in self._policy.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    hooks.enter_context(layer.register_forward_hook(hook))
+            yield
 
 
 def _structural_obstacle(policy: Policy) -> str | None:
@@ -50,30 +114,16 @@ def _structural_obstacle(policy: Policy) -> str | None:
     return None
 
 
-def _try_packing(policy: Policy, sequences: list[tuple[int, ...]], expected: Tensor) -> str | None:
-    tree = PrefixTree.of(sequences)
-    attention = TreeAttention(tree, policy.hardware)
-    windows: dict[nn.Module, int | None] = {}
-
-    def attend(
-        layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
-    ) -> Tensor:
-        if layer in windows:
-            raise NotImplementedError("it runs an attention layer more than once")
-        windows[layer] = options.window
-        return attention(layer, query, key, value, options)
-
+def _try_packing(policy: Policy, probe: _Probe) -> str | None:
     policy.packs = True
     policy.stock.set_attn_implementation(IMPLEMENTATION)
     try:
-        hidden = policy.read(tree, attend)
+        agrees = probe.packed_agrees()
     except (NotImplementedError, TypeError) as error:
         return first_line(error)
-    if _has_window(policy) and not any(windows.values()):
+    if _has_window(policy) and not any(options.window for options in probe.options.values()):
         return "its sliding window exists only in its own masks"
-    if _differ(torch.cat([hidden[path] for path in tree.paths]), expected, hidden.dtype):
-        return "packed sequences did not reproduce its own results"
-    return None
+    return None if agrees else "packed sequences did not reproduce its own results"
 
 
 def _has_window(policy: Policy) -> bool:
@@ -85,5 +135,5 @@ def _has_window(policy: Policy) -> bool:
 
 
 def _differ(ours: Tensor, stock: Tensor, dtype: torch.dtype) -> bool:
-    tolerance = 1e-3 if dtype.itemsize >= 4 else 0.1
-    return bool((ours.float() - stock.float()).norm() > tolerance * stock.float().norm())
+    errors = (ours.float() - stock.float()).norm(dim=-1) / stock.float().norm(dim=-1)
+    return bool(errors.nanmean() > (1e-3 if dtype.itemsize >= 4 else 0.05))

@@ -39,7 +39,8 @@ def _activation_bytes(policy: Policy, checkpointing: bool) -> int:
     """What one token leaves behind for the backward pass."""
     layers, width, inner, _ = _shape(policy)
     size = policy.hardware.dtype.itemsize
-    per_layer = (10 * width + 4 * inner) * size
+    fused = policy.hardware.products.native is not None
+    per_layer = (7 * width + 3 * inner if fused else 10 * width + 4 * inner) * size
     return layers * width * size + 2 * per_layer if checkpointing else layers * per_layer
 
 

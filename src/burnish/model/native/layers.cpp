@@ -1,4 +1,4 @@
-// RMS normalisation and the SiLU gate, each in one pass. Widths are multiples of 16.
+// RMS normalisation, the SiLU gate and rotary positions, each in one pass. Widths are multiples of 16.
 #include <omp.h>
 
 #include <cmath>
@@ -70,6 +70,26 @@ void silu_gate_backward(const T* d_y, const T* gate, const T* up, T* d_gate, T* 
   }
 }
 
+// Turn each pair (x[i], x[i + dim / 2]) of each head by its token's angle, or with a direction of
+// -1, back. x is [tokens, heads, dim], with the given strides; cos and sin are [tokens, dim].
+template <class T>
+void rotate(const T* x, const T* cos, const T* sin, T* y, i64 tokens, i64 heads, i64 dim,
+            i64 token_stride, i64 head_stride, i64 direction) {
+#pragma omp parallel for
+  for (i64 token = 0; token < tokens; token++)
+    for (i64 head = 0; head < heads; head++) {
+      const T* from = x + token * token_stride + head * head_stride;
+      T* to = y + (token * heads + head) * dim;
+      for (i64 i = 0, half = dim / 2; i < half; i += LANES) {
+        Vec c = load(cos + token * dim + i), s = load(sin + token * dim + i) * float(direction);
+        Vec first = load(from + i), second = load(from + half + i);
+        store(to + i, first * c - second * s);
+        store(to + half + i, second * c + first * s);
+      }
+    }
+}
+
+EXPORT(rotate)
 EXPORT(rms_norm)
 EXPORT(rms_norm_backward)
 EXPORT(silu_gate)

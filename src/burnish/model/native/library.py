@@ -33,6 +33,7 @@ _TARGETS = {
 _ARGUMENTS = {
     "rms_norm": (6, 1),
     "rms_norm_backward": (9, 1),
+    "rotate": (10, 0),
     "silu_gate": (7, 0),
     "silu_gate_backward": (6, 0),
     "step_attention": (20, 1),

@@ -23,24 +23,34 @@ void gather_columns(const T* x, i64 rows, i64 inputs, Vec* columns) {
     }
 }
 
+inline const float* as_floats(const float* weights, float*) { return weights; }
+
+inline const float* as_floats(const Bf16* weights, float* buffer) {
+  store(buffer, load(weights));
+  // Have it read back from memory: taking a lane out of a register competes with the arithmetic.
+  asm("" : "+m"(*(float(*)[LANES])buffer));
+  return buffer;
+}
+
 // As many outputs as the registers hold: results[v][first + r] for each of OUTS rows of weight.
 template <int VECS, int OUTS, class T>
 inline void multiply(const Vec* columns, const T* weight, i64 inputs, Vec (*results)[PANEL],
                      int first) {
   Vec totals[OUTS][VECS] = {};
   for (i64 k = 0; k < inputs; k += LANES) {
+    const float* part[OUTS];
     float widened[OUTS][LANES];
 #pragma GCC unroll 16
     for (int r = 0; r < OUTS; r++) {
-      if (k * sizeof(T) % 64 == 0) __builtin_prefetch(weight + (r + OUTS) * inputs + k, 0, 2);
-      store(widened[r], load(weight + r * inputs + k));
+      __builtin_prefetch(weight + (r + OUTS) * inputs + k, 0, /* into the second level */ 2);
+      part[r] = as_floats(weight + r * inputs + k, widened[r]);
     }
-#pragma GCC unroll 1
+#pragma GCC unroll 16
     for (int i = 0; i < LANES; i++)
 #pragma GCC unroll 16
       for (int r = 0; r < OUTS; r++)
 #pragma GCC unroll 4
-        for (int v = 0; v < VECS; v++) totals[r][v] += columns[(k + i) * VECS + v] * widened[r][i];
+        for (int v = 0; v < VECS; v++) totals[r][v] += columns[(k + i) * VECS + v] * part[r][i];
   }
   for (int r = 0; r < OUTS; r++)
     for (int v = 0; v < VECS; v++) results[v][first + r] = totals[r][v];
