@@ -83,8 +83,9 @@ def _trial_seconds(workload: Workload, settings: TrlSettings) -> float:
         arguments = [workload.name, workload.trial_steps, *asdict(settings).values()]
         try:
             known[key] = min(_run("run_trl", arguments).seconds)
-        except subprocess.CalledProcessError:  # Out of memory, as a rule.
-            known[key] = float("inf")
+        except subprocess.CalledProcessError:
+            print(f"TRL failed with {settings}, so that setting is left out.")
+            return float("inf")
         print(f"Tried {key}: {known[key]:.1f} s", file=sys.stderr)
         _SEARCH_FILE.parent.mkdir(exist_ok=True)
         _SEARCH_FILE.write_text(json.dumps(known, indent=2))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from burnish.errors import InputError, first_line
+from burnish.recipe.text_formats import without_repeats
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def read_file(path: Path) -> Iterator[Record]:
 
 def _read_json(path: Path) -> Iterator[Record]:
     """The content decides between one array and a row per line, since suffixes often mislead."""
-    text, decoder = _decode(path), json.JSONDecoder(object_pairs_hook=_without_repeats)
+    text, decoder = _decode(path), json.JSONDecoder(object_pairs_hook=without_repeats)
     values: list[tuple[int, Any]] = []
     start = line_counted_to = 0
     line = 1
@@ -55,14 +56,6 @@ def _skip_space(text: str, start: int) -> int:
     while start < len(text) and text[start] in " \t\r\n\ufeff":
         start += 1
     return start
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
-    return row
 
 
 def _unwrapped(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from typing import Any
 
@@ -16,6 +17,8 @@ from burnish.errors import InputError, first_line
 from burnish.recipe.schema import Columns, Rows, Source
 
 _TOKENISED_TOGETHER = 1024
+# Some templates print the date, and a run must repeat and resume on any day.
+_TODAY = datetime(2026, 1, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +97,7 @@ def _render(prompt: Prompt, place: str, tokenizer: Any) -> str:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages, add_generation_prompt=True, tokenize=False, strftime_now=_TODAY.strftime
             )
         except TemplateError as error:
             raise InputError(

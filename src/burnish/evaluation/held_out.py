@@ -29,6 +29,7 @@ def evaluate(
         "response_length": fmean(len(outcome.response.tokens) for outcome in outcomes),
         "truncated": sum(outcome.response.stop_reason == "length" for outcome in outcomes),
         "unscored": sum(outcome.score.reward is None for outcome in outcomes),
+        **context.counts,
     }
     rewards = [[outcome.score.reward for outcome in group] for group in groups]
     if means := _problem_means(rewards):

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from burnish.batch import Episode, build_batch, split_episodes
+from burnish.errors import InputError
 from burnish.learner.gradients import Gradients
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
@@ -55,9 +56,15 @@ class Learner:
         self._max_norm = settings.max_grad_norm or math.inf
         self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
         for module in policy.modules():
-            if isinstance(module, nn.Embedding) and module.weight.is_cpu:
+            if (
+                isinstance(module, nn.Embedding)
+                and module.weight.is_cpu
+                and module.weight.requires_grad
+            ):
                 module.sparse = True  # Only the rows that were looked up are added to the gradient.
         if checkpointing:
+            if not policy.stock.supports_gradient_checkpointing:
+                raise InputError("train.gradient_checkpointing: this model has no support for it.")
             policy.stock.activation_checkpointing_enable({"use_reentrant": False})
 
     @property

@@ -30,6 +30,7 @@ class AdamW:
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], lr: float, divisor: float) -> None:
         """Update the weights from gradients / divisor. The division shares the update's pass."""
+        self.steps += 1  # First, so that an update that fails halfway is not taken for none.
         for name, parameter in self.parameters.items():
             exact = self.masters.get(name)
             if exact is None:
@@ -39,7 +40,6 @@ class AdamW:
                 _add_rounding_noise(exact)
             if exact is not parameter:
                 parameter.copy_(exact)
-        self.steps += 1
 
     def _update(
         self, name: str, weight: Tensor, gradient: Tensor, lr: float, divisor: float
@@ -53,7 +53,7 @@ class AdamW:
             [self.moments[f"{name}.exp_avg"]],
             [self.moments[f"{name}.exp_avg_sq"]],
             [],
-            [weight.new_full((), self.steps, dtype=torch.float32)],
+            [weight.new_full((), self.steps - 1, dtype=torch.float32)],
             fused=True,
             grad_scale=None if divisor == 1 else weight.new_full((), divisor, dtype=torch.float32),
             amsgrad=False,

@@ -54,7 +54,7 @@ def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:
     settings = source.settings
     config = without_noise(source.config, settings.config)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         source.base.name,
         config=config,
         dtype=dtype,
@@ -66,6 +66,7 @@ def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:
         ignore_mismatched_sizes=True,
         **source.base.arguments,
     )
+    model, report = loaded
     absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     if absent:
         key = "model.config" if settings.config else "model.name"

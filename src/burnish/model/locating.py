@@ -73,10 +73,9 @@ def _in_folder(folder: Path, markers: tuple[str, ...], key: str) -> Location:
         for marker in markers:
             if (candidate / marker).is_file():
                 return Location(str(candidate), candidate / marker)
-    hint = "Give a folder that `save_pretrained` wrote."
-    if (folder / "checkpoints").is_dir():
-        hint = f"This run has not finished; give one of the folders in {folder / 'checkpoints'}."
-    raise InputError(f"{key}: {folder} holds no {markers[0]}. {hint}")
+    raise InputError(
+        f"{key}: {folder} holds no {markers[0]}. Give a folder that transformers saved."
+    )
 
 
 def _from_hub(name: str, revision: str | None, marker: str, offline: bool) -> Location:

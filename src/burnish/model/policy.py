@@ -31,6 +31,9 @@ class Policy(nn.Module):
         """Whether sequences may share a row. If not, each gets a forward pass of its own."""
         self.config = config = self.stock.config.get_text_config()
         self.vocabulary_size: int = self.stock.get_input_embeddings().weight.shape[0]
+        self.width: int = self.stock.get_input_embeddings().weight.shape[1]
+        heads = getattr(config, "num_attention_heads", None) or 1
+        self.head_dim: int = getattr(config, "head_dim", None) or self.width // heads
         self.chunk_rows = max(1, _CHUNK_LOGITS[hardware.device.type] // self.vocabulary_size)
         self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
         multiplier = getattr(config, "logit_scale", None) or 1.0

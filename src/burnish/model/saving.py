@@ -1,13 +1,14 @@
 """Write a policy as a folder that plain transformers, or PEFT, loads."""
 
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
 from burnish.model.policy import Policy
-from burnish.model.source import ModelSource
+from burnish.model.source import BASE_FILE, ModelSource
 
 
 def save_policy(policy: Policy, source: ModelSource, folder: Path) -> None:
@@ -20,6 +21,8 @@ def save_policy(policy: Policy, source: ModelSource, folder: Path) -> None:
     adapted.active_peft_config.base_model_name_or_path = source.base.name
     adapted.active_peft_config.revision = source.base.commit
     adapted.save_pretrained(folder, save_embedding_layers=False)
+    base = {"fingerprint": source.base.fingerprint(), "config": source.settings.config}
+    (folder / BASE_FILE).write_text(json.dumps(base, indent=2) + "\n")
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is an empty form.
 
 

@@ -46,11 +46,9 @@ def _activation_bytes(policy: Policy, checkpointing: bool) -> int:
 
 def _shape(policy: Policy) -> tuple[int, int, int, int]:
     """Layers, hidden width, feed-forward width, and the width of a token's keys."""
-    config = policy.config
-    width = policy.stock.get_input_embeddings().weight.shape[1]
+    config, width = policy.config, policy.width
     heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or width // heads
     inner = getattr(config, "intermediate_size", None)
     inner = inner if isinstance(inner, int) else 4 * width
     key_heads = getattr(config, "num_key_value_heads", None) or heads
-    return getattr(config, "num_hidden_layers", 1), width, inner, key_heads * head_dim
+    return getattr(config, "num_hidden_layers", 1), width, inner, key_heads * policy.head_dim

@@ -14,6 +14,8 @@ from burnish.model.configuring import load_config
 from burnish.model.locating import Location, locate
 from burnish.recipe.schema import Lora, Model
 
+BASE_FILE = "base_model.json"
+"""Beside an adapter: the fingerprint of its base, and the overrides of that base's config."""
 _ADAPTER_MARKER = "adapter_config.json"
 _MODEL_MARKERS = ("config.json", _ADAPTER_MARKER)
 _TOKENIZER_MARKERS = ("tokenizer_config.json", "tokenizer.json")
@@ -51,6 +53,7 @@ def open_model(settings: Model, commit: str | None = None) -> ModelSource:
             adapter, stored = base, json.loads(base.marker.read_bytes())
             name, revision = stored.get("base_model_name_or_path") or "", stored.get("revision")
             base = locate(name, revision, _MODEL_MARKERS[:1], f"the base model of {adapter.name}")
+            settings = _on_its_own_base(settings, adapter, base)
         config = load_config(base, settings.config, settings.trust_remote_code)
     _check_trainable(config, settings)
     tokenizer = _load_tokenizer(settings, base, adapter)
@@ -76,6 +79,19 @@ def reading_model(name: str, key: str = "model.name") -> Iterator[None]:
                 "If you trust that code, set model.trust_remote_code=true."
             ) from None
         raise InputError(f"{key}: {name} cannot be loaded: {first_line(error)}.") from error
+
+
+def _on_its_own_base(settings: Model, adapter: Location, base: Location) -> Model:
+    path = adapter.marker.with_name(BASE_FILE)
+    if not path.exists():
+        return settings
+    trained_on = json.loads(path.read_bytes())
+    if trained_on["fingerprint"] != base.fingerprint():
+        raise InputError(
+            f"model.name: {base.name} has changed since the adapter {adapter.name} was trained "
+            "on it. Restore it."
+        )
+    return settings.model_copy(update={"config": trained_on["config"] | settings.config})
 
 
 def _check_trainable(config: Any, settings: Model) -> None:

@@ -14,11 +14,10 @@ _FREE = (
     "parallel",
     "train.gradient_checkpointing",
     "train.keep_checkpoints",
-    "train.max_skipped",
     "train.micro_batch_tokens",
     "train.save_every",
 )
-_MAY_RISE = ("train.steps", "train.epochs")
+_DURATION = ("train.steps", "train.epochs")
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,10 @@ class Change:
     old: Any
     new: Any
 
-    @property
-    def allowed(self) -> bool:
-        if self.key in _MAY_RISE:
-            return None not in (self.old, self.new) and self.new > self.old
+    def allowed(self, longer: bool) -> bool:
+        """`longer` says whether the run now has more steps than before."""
+        if self.key in _DURATION:
+            return longer
         return any(self.key == free or self.key.startswith(f"{free}.") for free in _FREE)
 
     def __str__(self) -> str:

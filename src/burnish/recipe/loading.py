@@ -12,7 +12,7 @@ from burnish.errors import InputError, did_you_mean
 from burnish.recipe.environment import redact, substitute
 from burnish.recipe.explaining import explain
 from burnish.recipe.schema import Recipe
-from burnish.recipe.yaml_text import parse_yaml
+from burnish.recipe.text_formats import parse_yaml, without_repeats
 
 RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
 
@@ -67,12 +67,6 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _parse_json(content: bytes, path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise ValueError(f"the key {repeated[0]!r} appears twice")
-        return dict(pairs)
-
     try:
         return json.loads(content, object_pairs_hook=without_repeats)
     except ValueError as error:

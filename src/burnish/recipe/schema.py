@@ -1,4 +1,4 @@
-"""Every setting of a recipe. docs/recipes.md is generated from the docstrings here."""
+"""Every setting of a recipe. docs/settings.md is generated from the docstrings here."""
 
 from collections.abc import Callable, Mapping
 from os import PathLike, fspath

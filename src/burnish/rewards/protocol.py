@@ -1,6 +1,6 @@
 """What a reward is given, and what it must provide."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -23,6 +23,8 @@ class Context:
     steps: int = 0
     metrics: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """Averaged into the step's metrics."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """Summed into them."""
     extras: dict[str, list[Any]] = field(default_factory=dict)
     """One value for each attempt, written beside it in the samples."""
 

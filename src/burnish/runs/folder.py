@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 from filelock import FileLock, Timeout
 
 from burnish.errors import InputError
-from burnish.recipe.yaml_text import dump_yaml
-from burnish.runs.checkpoints import Checkpoints
+from burnish.recipe.text_formats import dump_yaml
+from burnish.runs.checkpoints import Checkpoints, verify_if_checkpoint
 from burnish.runs.journal import Journal
 from burnish.runs.writing import clear_unfinished, is_unfinished, replacing, write_text
 
@@ -116,3 +116,14 @@ class RunFolder:
 
     def _write_manifest(self) -> None:
         write_text(self._manifest_path, json.dumps(self.manifest, indent=2) + "\n")
+
+
+def check_starting_point(path: Path) -> None:
+    """Refuse to start from a damaged checkpoint, or from a run whose model is out of date."""
+    verify_if_checkpoint(path)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # Then it is not a run.
+        status = json.loads((path / "manifest.json").read_bytes())["status"]
+        if status != "complete" and (path / "checkpoints").is_dir():
+            raise InputError(
+                f"model.name: {path} has not finished. Give a folder in {path / 'checkpoints'}."
+            )

@@ -1,18 +1,32 @@
-"""CUDA graphs: a decoding step is thousands of small kernels, which cost less replayed."""
+"""A decoding step is thousands of small kernels, which cost less when they are replayed."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from burnish.model import Policy
+from burnish.model.native.decoding import THIN_ROWS
+from burnish.model.native.library import ALIGNMENT
+from burnish.model.native.recording import Recording
 from burnish.sampling.cache import Step
 
+Replay = Callable[[], Tensor]
 
-def can_capture(policy: Policy) -> bool:
+
+def can_capture(policy: Policy, slots: int) -> bool:
     """A graph cannot hold control flow that depends on data, such as routing to experts."""
+    hardware = policy.hardware
+    # On the CPU it pays only with the native attention, which skips a padded step's unused cache.
+    attends_natively = (
+        hardware.products.native is not None
+        and not getattr(policy.config, "attn_logit_softcapping", None)
+        and policy.head_dim % ALIGNMENT == 0
+        and slots <= THIN_ROWS
+    )
     return (
-        policy.hardware.device.type == "cuda"
+        (hardware.device.type == "cuda" or attends_natively)
         and getattr(policy.stock, "_can_compile_fullgraph", False)
         and not any("experts" in name for name, _ in policy.named_modules())
     )
@@ -22,34 +36,42 @@ class GraphedSteps:
     """One graph for each shape of step, captured when that shape first comes up."""
 
     def __init__(self) -> None:
-        self._graphs: dict[tuple[torch.Size, ...], tuple[Step, Callable[[], Tensor]]] = {}
+        self._graphs: dict[tuple[torch.Size, ...], tuple[Step, Replay]] = {}
         self._pool: torch.cuda._POOL_HANDLE | None = None
 
     def run(self, forward: Callable[[Step], Tensor], step: Step) -> Tensor:
         """The result is valid until the next call."""
         shape = tuple(tensor.shape for tensor in step)
         if shape not in self._graphs:
-            self._graphs[shape] = step, self._capture(forward, step)
+            capture = self._capture_cuda if step.tokens.is_cuda else _capture_cpu
+            output, replay = capture(partial(forward, step))
+            self._graphs[shape] = step, replay
+            return output
         inputs, replay = self._graphs[shape]
         for fixed, fresh in zip(inputs, step, strict=True):
             fixed.copy_(fresh)
         return replay()
 
-    def _capture(self, forward: Callable[[Step], Tensor], inputs: Step) -> Callable[[], Tensor]:
+    def _capture_cuda(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Replay]:
         # Libraries set themselves up on first use, which must not be captured. Running a step
         # twice is harmless: it writes the same keys to the same places.
         warm_up = torch.cuda.Stream()
         warm_up.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(warm_up):
-            forward(inputs)
+            forward()
         torch.cuda.current_stream().wait_stream(warm_up)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            output = forward(inputs)
+            output = forward()
         self._pool = graph.pool()
 
         def replay() -> Tensor:
             graph.replay()
             return output
 
-        return replay
+        return replay(), replay
+
+
+def _capture_cpu(forward: Callable[[], Tensor]) -> tuple[Tensor, Replay]:
+    recording = Recording(forward)
+    return recording.output, recording.replay

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from burnish.batch import PrefixTree
 from burnish.model import Policy
 from burnish.model.attention import Options, TreeAttention
+from burnish.model.native.library import ALIGNMENT
 from burnish.sampling.cache import Cache, Capacity, Step, StepAttention
 from burnish.sampling.graphs import GraphedSteps, can_capture
 from burnish.sampling.protocol import Request
@@ -18,7 +20,7 @@ from burnish.sampling.rows import Row
 
 # A prefill streams all the weights however few rows join, so rows wait for this share of slots.
 _ADMIT_WHEN_FREE = 1 / 8
-_SMALLEST_LENGTH_BUCKET = 128
+_SMALLEST_ROW_BUCKET, _SMALLEST_LENGTH_BUCKET = 16, 128
 
 
 class SharedPromptDecoder:
@@ -37,7 +39,7 @@ class SharedPromptDecoder:
         longest = max(len(request.prompt) for request in requests)
         self._cache = Cache(Capacity(prompts, longest, slots, max_new_tokens))
         self._policy, self._prefill_tokens = policy, prefill_tokens
-        self._graphs = GraphedSteps() if can_capture(policy) else None
+        self._graphs = GraphedSteps() if can_capture(policy, slots) else None
         self._slot_of: dict[int, int] = {}
         """The place in the cache of each request's prompt."""
         self._prompt_end: dict[int, Tensor] = {}
@@ -123,9 +125,13 @@ class SharedPromptDecoder:
             return size, max(Counter(slots).values())
         # Each shape needs a graph of its own, so only a few shapes are used.
         most = self._cache.capacity
-        rows = min(_power_of_two(len(self.rows)), most.rows)
-        row_tokens = min(_power_of_two(max(row_tokens, _SMALLEST_LENGTH_BUCKET)), most.row_tokens)
-        return Capacity(most.prompts, most.prompt_tokens, rows, row_tokens), self._width
+        if self._policy.hardware.products.native:
+            rows, row_tokens = math.ceil(len(self.rows) / ALIGNMENT) * ALIGNMENT, most.row_tokens
+        else:
+            rows = _power_of_two(max(len(self.rows), _SMALLEST_ROW_BUCKET))
+            row_tokens = _power_of_two(max(row_tokens, _SMALLEST_LENGTH_BUCKET))
+        size = replace(most, rows=min(rows, most.rows), row_tokens=min(row_tokens, most.row_tokens))
+        return size, self._width
 
     def _run(self, step: Step) -> Tensor:
         attention = StepAttention(self._cache, step, self._policy.hardware.products)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from burnish.errors import BurnishError, NonFiniteError, WriteError
+from burnish.errors import BurnishError, Interrupted, NonFiniteError, TrainingError, WriteError
 from burnish.evaluation.intervals import Estimate
 from burnish.model.saving import save_policy
 from burnish.runs import Checkpoint, RunFolder
@@ -20,6 +20,7 @@ from burnish.training.result import BASELINE_PREFIX, EVAL_PREFIX
 log = logging.getLogger(__name__)
 
 _IDLE_STEPS_BEFORE_WARNING = 5
+_NEW_RUN = "To go on with changes, give that checkpoint as model.name, with another output."
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,13 @@ class Loop:
             trainer.learner.load(checkpoint.path, checkpoint.state["learner"])
 
     def run(self) -> None:
-        baseline = self._saving_on_failure(self._begin)
+        baseline, every = self._saving_on_failure(self._begin), self._settings.save_every
         while self._at.step < self._plan.steps:
             self._saving_on_failure(lambda: self._step(baseline))
             self._stop_if_diverged()
             # Saving during a non-finite streak could push out the last good checkpoint.
-            if self._at.step % self._settings.save_every == 0 and not self._at.skipped_in_a_row:
+            due = self._at.step // every > self._saved_step // every
+            if due and not self._at.skipped_in_a_row:
                 self._save_checkpoint()
         self._save_checkpoint()
         self._folder.save_model(self._save_policy)
@@ -125,18 +127,29 @@ class Loop:
     def _advice(self) -> str:
         kept = f"{self._folder.checkpoints.path(self._saved_step)} is intact. "
         remedy = "Lower optimizer.lr, or use a precision with more range, such as bf16 or fp32."
-        return kept + remedy if self._saved_step else remedy
+        return f"{kept}{remedy} {_NEW_RUN}" if self._saved_step else remedy
 
     def _saving_on_failure(self, work: Callable[[], Any]) -> Any:
         """An interrupt, a broken reward or a lack of signal leaves good weights, so keep them."""
+        learner = self._trainer.learner
+        version = learner.weight_version
         try:
             return work()
+        except torch.OutOfMemoryError:
+            if learner.weight_version == version:
+                self._save_checkpoint()
+            raise TrainingError(
+                "The device ran out of memory. Lower train.micro_batch_tokens or engine.slots, "
+                "or set train.gradient_checkpointing=true; the run resumes with such changes."
+            ) from None
         except (NonFiniteError, WriteError):
             raise
         except BurnishError as error:
             self._save_checkpoint()
             if self._saved_step:
                 error.add_note(f"Saved {self._folder.checkpoints.path(self._saved_step)}.")
+                if not isinstance(error, Interrupted):
+                    error.add_note(_NEW_RUN)
             raise
 
     def _save_checkpoint(self) -> None:

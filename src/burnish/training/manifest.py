@@ -51,7 +51,8 @@ def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: 
     # Through the schema, so that a setting added since the run began counts as its default.
     before = stored_form(Recipe.model_validate(earlier["recipe"]))
     changed = list(changes(before, now["recipe"]))
-    refused = [str(change) for change in changed if not change.allowed]
+    longer = now["steps"] > earlier["steps"]
+    refused = [str(change) for change in changed if not change.allowed(longer)]
     if refused := refused or list(_changed_inputs(earlier, now)):
         raise InputError(
             f"{folder} holds a run that began differently, so it cannot be resumed:\n  "
@@ -61,7 +62,7 @@ def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: 
         )
     for change in changed:
         log.info("Changed since the run began: %s.", change)
-    if now["steps"] > earlier["steps"] and now["recipe"]["optimizer"]["schedule"] != "constant":
+    if longer and now["recipe"]["optimizer"]["schedule"] != "constant":
         log.warning("The schedule now stretches over %d steps, so the rate rises.", now["steps"])
     for part in ("hardware", "versions"):
         for change in changes(earlier[part], now[part]):

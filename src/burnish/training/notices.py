@@ -9,6 +9,7 @@ log = logging.getLogger(__name__)
 
 # Half a unit in the last place of a bf16 weight of ordinary size, about 0.03.
 _SMALLEST_BF16_STEP = 6e-5
+_CLIPS = ["clip_low", "clip_high", "clip_dual"]
 
 
 def announce(plan: Plan) -> None:
@@ -25,7 +26,12 @@ def announce(plan: Plan) -> None:
         recipe.method.group_size,
         len(plan.data["train"].problems),
     )
-    for warning in (*_about_data(plan), *_about_sampling(plan), *_about_numerics(plan)):
+    for warning in (
+        *_about_data(plan),
+        *_about_sampling(plan),
+        *_about_numerics(plan),
+        *_without_effect(plan),
+    ):
         log.warning(warning)
 
 
@@ -62,17 +68,33 @@ def _about_sampling(plan: Plan) -> Iterator[str]:
 
 
 def _about_numerics(plan: Plan) -> Iterator[str]:
-    recipe, on_gpu = plan.recipe, plan.hardware.device.type == "cuda"
+    recipe = plan.recipe
     rounds_to_nearest = recipe.precision == "bf16-pure" and recipe.optimizer.rounding == "nearest"
     if rounds_to_nearest and plan.schedule.peak < _SMALLEST_BF16_STEP:
         yield (
             f"precision: without master weights, most updates at rate {plan.schedule.peak:g} round "
             "away. Use precision=bf16 or optimizer.rounding=stochastic, unless that is the point."
         )
-    if recipe.train.tf32 and not on_gpu:
-        yield f"train.tf32 acts only on CUDA, and this run is on {recipe.device}."
+    if recipe.model.lora and recipe.model.config:
+        yield "model.config: PEFT's format has no place for it; pass it again when you load the base."
     if plan.schedule.warmup > plan.schedule.updates:
         yield (
             f"optimizer.warmup_steps: the run has only {plan.schedule.updates} updates, "
             "so the rate never reaches its peak."
         )
+
+
+def _without_effect(plan: Plan) -> Iterator[str]:
+    """Not errors, so that one recipe serves every device and every arm of a comparison."""
+    recipe = plan.recipe
+    conditions = [
+        (recipe.device == "cuda", "on CUDA", "train", ["tf32"]),
+        (recipe.method.updates > 1, "if method.updates is above 1", "method", _CLIPS),
+        (recipe.optimizer.weight_decay > 0, "with weight decay", "optimizer", ["no_decay"]),
+        (recipe.sampling.temperature > 0, "above temperature 0", "sampling", ["top_p", "top_k"]),
+    ]
+    for holds, condition, section_name, names in conditions:
+        section = getattr(recipe, section_name)
+        for name in () if holds else names:
+            if getattr(section, name) != type(section).model_fields[name].default:
+                yield f"{section_name}.{name} acts only {condition}, so it has no effect here."

@@ -51,6 +51,7 @@ class OnlineTrainer:
             "lr": self._rate(step, max(0, len(updates) - 1)),
             **rollout_metrics(rollout, self._method.dynamic_sampling),
             **({"loss_scale": scale.value} if (scale := self.learner.loss_scale) else {}),
+            **context.counts,
             "seconds": time.perf_counter() - started,
         }
         metrics = with_additions(metrics, {name: fmean(v) for name, v in context.metrics.items()})

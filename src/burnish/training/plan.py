@@ -14,7 +14,7 @@ from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.configuring import context_length
 from burnish.recipe import Recipe
 from burnish.rewards import Rewards
-from burnish.runs import verify_if_checkpoint
+from burnish.runs import check_starting_point
 from burnish.sampling import SamplingSettings
 
 _DEFAULT_RATES = {"full": 2e-6, "lora": 2e-5}
@@ -33,7 +33,6 @@ class Plan:
     sampling: SamplingSettings
     steps: int
     schedule: Schedule
-    overlong_buffer: int
 
     @property
     def longest_prompt(self) -> int:
@@ -50,7 +49,7 @@ def make_plan(recipe: Recipe, earlier: Mapping[str, Any]) -> Plan:
     precision = choices.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
     hardware = choose_hardware(recipe.device, precision)
     rewards = Rewards(recipe.reward)
-    verify_if_checkpoint(Path(recipe.model.name).expanduser())
+    check_starting_point(Path(recipe.model.name).expanduser())
     same_model = earlier and earlier["model"]["name"] == recipe.model.name
     source = open_model(recipe.model, earlier["model"]["revision"] if same_model else None)
     max_length, max_new_tokens = _lengths(recipe, source)
@@ -63,12 +62,11 @@ def make_plan(recipe: Recipe, earlier: Mapping[str, Any]) -> Plan:
     )
     steps = _steps(recipe, len(data["train"].problems))
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
-    buffer = _overlong_buffer(recipe, max_new_tokens)
     resolved = with_settings(
         recipe,
         {
             "model": source.settings,
-            "method.overlong_buffer": buffer,
+            "method.overlong_buffer": _overlong_buffer(recipe, max_new_tokens),
             "sampling.max_new_tokens": max_new_tokens,
             "train.max_length": max_length,
             "train.epochs": None if recipe.train.steps else recipe.train.epochs or 1.0,
@@ -77,7 +75,7 @@ def make_plan(recipe: Recipe, earlier: Mapping[str, Any]) -> Plan:
             "precision": hardware.precision,
         },
     )
-    return Plan(resolved, source, hardware, data, rewards, sampling, steps, schedule, buffer)
+    return Plan(resolved, source, hardware, data, rewards, sampling, steps, schedule)
 
 
 def with_settings(section: Any, settings: Mapping[str, Any]) -> Any:

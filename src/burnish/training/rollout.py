@@ -75,7 +75,7 @@ class Collector:
         penalties = overlong_penalties(
             _lengths(groups),
             plan.sampling.max_new_tokens,
-            plan.overlong_buffer,
+            self._method.buffer_tokens(plan.sampling.max_new_tokens),
             self._method.overlong_penalty,
         )
         return Rollout(groups, sampled, penalties, group_advantages(rewards_of(groups) + penalties))

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
-from burnish.errors import Interrupted, WriteError
+from burnish.errors import InputError, Interrupted, WriteError
 from burnish.learner import Learner
 from burnish.model import Policy, load_policy
 from burnish.model.process import numerics, reusing_memory
@@ -42,11 +42,7 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Callable[[],
                 return
         announce(plan)
         check()
-        with (
-            closing(plan.rewards),
-            numerics(recipe.train.deterministic, recipe.train.tf32),
-            reusing_memory(),
-        ):
+        with closing(plan.rewards), numerics(recipe.train.deterministic, recipe.train.tf32):
             _train(plan, manifest, folder, display, check)
 
 
@@ -61,6 +57,11 @@ def _train(
     checkpoint = folder.checkpoints.newest_intact()
     if checkpoint:
         log.info("Resuming from step %d.", checkpoint.step)
+    elif folder.model.exists():
+        raise InputError(
+            f"{folder.path} has a trained model but no checkpoint to resume from. To train that "
+            f"model further, start a new run with model.name={folder.model} and another output."
+        )
     elif folder.has_progress:
         log.warning("The run stopped before its first checkpoint, so it starts again.")
     source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
@@ -77,7 +78,8 @@ def _train(
     folder.begin(
         {**manifest, "choices": choices, "recipe": resolved}, checkpoint.step if checkpoint else 0
     )
-    with _recording_status(folder):
+    # Only now, or the memory that loading used and freed would stay with the process.
+    with _recording_status(folder), reusing_memory():
         loop.run()
 
 

@@ -62,9 +62,9 @@ def _block_lists(chosen: NDArray[np.bool_], device: torch.device) -> tuple[Tenso
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, options: Options) -> Tensor:
-    kernel = _compiled() if query.is_cuda else flex_attention
+    kernel: Any = _compiled() if query.is_cuda else flex_attention
     score_mod = None if options.softcap is None else _soft_cap(options.softcap, query.device)
-    output: Any = kernel(query, key, value, score_mod, mask, scale=options.scale, enable_gqa=True)
+    output = kernel(query, key, value, score_mod, mask, scale=options.scale, enable_gqa=True)
     return output.transpose(1, 2)
 
 
@@ -76,7 +76,8 @@ def _compiled() -> Callable[..., Any]:
 @cache
 def _soft_cap(limit: float, device: torch.device) -> Callable[..., Tensor]:
     # As a tensor, the limit is an input of the kernel rather than a symbol to specialise on.
-    cap = torch.tensor(limit, device=device)
+    with torch.inference_mode(False):  # Sampling may ask first, and training needs it too.
+        cap = torch.tensor(limit, device=device)
 
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return torch.tanh(score / cap) * cap

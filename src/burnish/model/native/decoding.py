@@ -1,6 +1,5 @@
 """The kernels of a decoding step."""
 
-import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -33,7 +32,6 @@ class ThinProduct:
         )
         self._inputs, self._outputs = weights[0].shape[1], sum(map(len, weights))
         self._dtype = weights[0].dtype
-        self._kernel = kernel("thin_product", self._dtype, "AVX512")
 
     def fits(self, x: Tensor) -> bool:
         same = x.dtype == self._dtype and x.shape[-1] == self._inputs
@@ -42,7 +40,9 @@ class ThinProduct:
     def __call__(self, x: Tensor) -> Tensor:
         x, y = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
         addresses = x.data_ptr(), self._table.data_ptr(), y.data_ptr()
-        self._kernel(*addresses, x.numel() // self._inputs, self._inputs, self._outputs)
+        kernel("thin_product", self._dtype, "AVX512")(
+            *addresses, x.numel() // self._inputs, self._inputs, self._outputs
+        )
         return y
 
 
@@ -68,10 +68,8 @@ def step_attention(
     query, key, value = states
     _, heads, count, dim = query.shape
     output = query.new_empty((1, count, heads, dim))
-    strides = (ctypes.c_int64 * 6)(*query.stride()[1:3], *key.stride()[1:3], *value.stride()[1:3])
     kernel("step_attention", query.dtype, target)(
-        *map(Tensor.data_ptr, states),
-        ctypes.addressof(strides),
+        *(number for part in states for number in (part.data_ptr(), *part.stride()[1:3])),
         *map(Tensor.data_ptr, (*stored, *rows, output)),
         *(count, heads, key.shape[1], dim, stored[0].shape[2], stored[2].shape[2]),
         *(grid_width, options.window or 0, options.scale),

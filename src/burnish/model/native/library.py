@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 ALIGNMENT = 16
 """Every width that the kernels see is a multiple of this."""
 DTYPES = (torch.float32, torch.bfloat16)
+RECORDING: ContextVar[list[Callable[[], object]] | None] = ContextVar("recording", default=None)
+"""While this holds a list, each kernel call is added to it."""
 
 _SOURCES = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".cpp", ".h"))
 # g++, because its OpenMP runtime is the one that torch has loaded: both then share their threads.
@@ -36,7 +39,7 @@ _ARGUMENTS = {
     "rotate": (10, 0),
     "silu_gate": (7, 0),
     "silu_gate_backward": (6, 0),
-    "step_attention": (20, 1),
+    "step_attention": (25, 1),
     "thin_product": (6, 0),
 }
 
@@ -49,9 +52,21 @@ def native_target() -> str | None:
     return target if _library(target) else None
 
 
-@cache
 def kernel(name: str, dtype: torch.dtype, target: str) -> Callable[..., None]:
     """It takes raw addresses: the caller vouches for shapes, layouts and lifetimes."""
+    function, calls = _function(name, dtype, target), RECORDING.get()
+    if calls is None:
+        return function
+
+    def record_and_call(*arguments: float) -> None:
+        calls.append(partial(function, *arguments))
+        function(*arguments)
+
+    return record_and_call
+
+
+@cache
+def _function(name: str, dtype: torch.dtype, target: str) -> Callable[..., None]:
     words, doubles = _ARGUMENTS[name]
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * words, *[ctypes.c_double] * doubles)
     library = _library(target)

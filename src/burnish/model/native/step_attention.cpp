@@ -60,10 +60,11 @@ void mix(const float* weights, const Run<T> (&runs)[2], i64 dim, float total, T*
   }
 }
 
-// The caches are [prompts or rows, key_heads, capacity, dim]. `strides` holds those of a head and
-// of a row, for query, key and value in turn. A window of 0 is none.
+// The caches are [prompts or rows, key_heads, capacity, dim]. Query, key and value each come with
+// the strides of a head and of a row. A window of 0 is none.
 template <class T>
-void step_attention(const T* query, const T* key, const T* value, const i64* strides,
+void step_attention(const T* query, i64 q_head, i64 q_row, const T* key, i64 k_head, i64 k_row,
+                    const T* value, i64 v_head, i64 v_row,
                     const T* prompt_keys, const T* prompt_values, T* row_keys, T* row_values,
                     const i64* positions, const i64* offsets, const i64* cells, T* output,
                     i64 rows, i64 heads, i64 key_heads, i64 dim, i64 prompt_capacity,
@@ -72,9 +73,8 @@ void step_attention(const T* query, const T* key, const T* value, const i64* str
   for (i64 task = 0; task < rows * key_heads; task++) {
     i64 key_head = task / rows, row = task % rows, offset = offsets[row];
     i64 own = (row * key_heads + key_head) * row_capacity * dim;
-    std::copy_n(key + key_head * strides[2] + row * strides[3], dim, row_keys + own + offset * dim);
-    std::copy_n(value + key_head * strides[4] + row * strides[5], dim,
-                row_values + own + offset * dim);
+    std::copy_n(key + key_head * k_head + row * k_row, dim, row_keys + own + offset * dim);
+    std::copy_n(value + key_head * v_head + row * v_row, dim, row_values + own + offset * dim);
 
     i64 prompt_length = positions[row] - offset;
     i64 unseen = window ? std::max<i64>(0, positions[row] + 1 - window) : 0;
@@ -88,7 +88,7 @@ void step_attention(const T* query, const T* key, const T* value, const i64* str
     scores.resize(padded(runs[0].count) + padded(runs[1].count));
     i64 group = heads / key_heads;
     for (i64 head = key_head * group; head < (key_head + 1) * group; head++) {
-      const T* asking = query + head * strides[0] + row * strides[1];
+      const T* asking = query + head * q_head + row * q_row;
       score(asking, runs[0], dim, scale, scores.data());
       score(asking, runs[1], dim, scale, scores.data() + padded(runs[0].count));
       float total = exponentiate(scores.data(), scores.size());

@@ -9,6 +9,8 @@ _BRACE = re.compile(r"\\.|[{}]")
 _ALTERNATIVE = re.compile(r"[\s$\\(),]*or[\s$\\()]*")
 _ENUMERATION = re.compile(r"[\s$\\()]*(,|and|, and)[\s$\\()]*")
 _HASHES = re.compile(r"####[ \t]*([^\n]+)")
+# Markdown headings begin with hashes too.
+_HEADING = re.compile(r"\d+[.):]\s+[A-Za-z]|[A-Za-z]{2}")
 _STATEMENT = re.compile(r"(?i:\banswer\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:))|^A:", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 _WORD = re.compile(r"(?<![\\\w])(?!(?:pi|sqrt|sin|cos|tan|log|ln|exp|inf)\b)[A-Za-z]{2,}")
@@ -29,8 +31,7 @@ def final_answer(response: str, numeric: bool) -> str | None:
     """
     if _BOX.search(response):
         return _boxed(response)
-    # Markdown headings begin with hashes too, but do not go on with a number.
-    marked = [text for text in _HASHES.findall(response) if not _WORD.match(tidy(text))]
+    marked = [text for text in _HASHES.findall(response) if not _HEADING.match(tidy(text))]
     stated = marked[-1] if marked else _statement(response)
     if stated is not None and stated.lower().startswith("not "):
         return None

@@ -42,7 +42,7 @@ class MathReward:
             for a in attempts
         ]
         if timeouts := verdicts.count(None):
-            context.metrics["math_timeouts"].append(timeouts)
+            context.counts["math_timeouts"] += timeouts
             log.warning("%d answers took too long to check, and count as wrong.", timeouts)
         return [float(bool(verdict)) for verdict in verdicts]
 

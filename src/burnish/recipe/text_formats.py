@@ -1,4 +1,4 @@
-"""YAML as people expect it: `1e-6` is a number, `007` and `no` are text, keys do not repeat."""
+"""YAML and JSON as people mean them: `1e-6` is a number, `007` is text, keys do not repeat."""
 
 import re
 from collections.abc import Hashable
@@ -52,3 +52,12 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def dump_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json`'s `object_pairs_hook`. By default, the last of two equal keys wins unnoticed."""
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
+    return row

@@ -1,0 +1,79 @@
+"""The naive way: plain transformers and PEFT, float64, eager attention, padded rows, all logits."""
+
+import copy
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from burnish.batch import Episode
+
+
+def plain_model(folder, policy=None, **config):
+    """With a policy, the model takes on that policy's adapter and weights."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float64, attn_implementation="eager", use_kernels=False, **config
+    )
+    if policy is not None:
+        if hasattr(policy.model, "active_peft_config"):
+            model = peft.get_peft_model(model, copy.deepcopy(policy.model.active_peft_config))
+        model.double().load_state_dict(policy.model.state_dict())
+    return model.eval()
+
+
+def logprobs(model, pairs, temperature=1.0):
+    """For each (prompt, response), the log-probability of each token of the response."""
+    rows = [torch.tensor([*prompt, *response]) for prompt, response in pairs]
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    # The padding is on the right, where causal attention never looks.
+    mask = torch.ones_like(tokens)
+    table = (model(input_ids=tokens, attention_mask=mask).logits / temperature).log_softmax(-1)
+    picked = table[:, :-1].gather(2, tokens[:, 1:, None])[..., 0]
+    return [
+        row[len(p) - 1 : len(p) - 1 + len(r)] for row, (p, r) in zip(picked, pairs, strict=True)
+    ]
+
+
+def ppo_loss(new, old, advantages, low, high, dual, average):
+    losses = []
+    for now, before, advantage in zip(new, old, advantages, strict=True):
+        ratio = (now - before).exp()
+        loss = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - low, 1 + high))
+        losses.append(loss.clamp(max=-advantage * dual) if advantage < 0 else loss)
+    if average == "token":
+        return torch.cat(losses).mean()
+    return torch.stack([loss.mean() for loss in losses]).mean()
+
+
+def random_pairs(seed=0, prompts=3, samples=4, longest=12):
+    """Prompts with a common opening, and responses of which some begin alike or are equal."""
+    rng = np.random.default_rng(seed)
+
+    def tokens(count):
+        return rng.integers(3, 40, count).tolist()
+
+    opening, pairs = tokens(3), []
+    for _ in range(prompts):
+        prompt, stem = opening + tokens(rng.integers(1, longest)), tokens(2)
+        responses = [stem[: i % 3] + tokens(rng.integers(1, longest)) for i in range(samples - 2)]
+        pairs += [(prompt, response) for response in (*responses, responses[0], stem[:1])]
+    return pairs
+
+
+def episodes_of(pairs):
+    return [Episode.from_response(prompt, response) for prompt, response in pairs]
+
+
+def gradients_of(model):
+    return {f"model.{n}": p.grad for n, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_gradients_close(ours, expected, tolerance=1e-4):
+    """Each tensor by itself, but one that is all rounding is judged against the others."""
+    assert ours.keys() == expected.keys()
+    floor = 1e-2 * max(gradient.norm() for gradient in expected.values())
+    assert floor > 0
+    for name, gradient in expected.items():
+        error = (ours[name].cpu().double() - gradient.cpu()).norm()
+        assert error <= tolerance * max(gradient.norm(), floor), name

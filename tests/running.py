@@ -1,0 +1,41 @@
+"""Helpers for tests that train."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import burnish
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def outcome(output):
+    """Everything that two equal runs have in common, which is all but their timings."""
+    metrics = [{**line, "seconds": None} for line in lines(f"{output}/metrics.jsonl")]
+    (weights,) = Path(output, "model").glob("*.safetensors")
+    return metrics, lines(f"{output}/samples.jsonl"), weights.read_bytes()
+
+
+def train_with(recipe, reward, *overrides, **data):
+    """Train with a reward function, and perhaps rows, given from Python."""
+    content = json.loads(Path(recipe).read_text())
+    return burnish.train(content | {"reward": reward, "data": content["data"] | data}, overrides)
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", "burnish", *arguments], **pipes, **options)
+
+
+def command(*arguments, **options):
+    process = start(*arguments, **options)
+    out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def by_position(completions, **_):
+    """Never ties within a group."""
+    return [float(index % 4) for index in range(len(completions))]

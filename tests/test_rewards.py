@@ -1,0 +1,188 @@
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish.data import Problem
+from burnish.errors import InputError
+from burnish.rewards import Attempt, Context, Rewards
+from burnish.rewards.maths import MathReward
+from burnish.rewards.maths.extraction import final_answer
+from burnish.rewards.maths.numbers import parse_number
+
+
+@pytest.fixture(scope="module")
+def grader():
+    with closing(MathReward(deadline=3)) as reward:
+        yield reward
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "correct"),
+    [
+        ("17 + 25 = 42", "42", True),
+        ("It is 42, not 41", "42", False),
+        ("It costs $1,250.50.", "She pays 2 * 625.25\n#### 1,250.5", True),
+        ("The answer is 8 apples, from 2 trees.", "8", True),
+        ("The answer is 3 + 5 = 8.", "8", True),
+        ("The answer is 8 or 9.", "8", False),
+        ("#### 68\n" + "Then came 5 more words. " * 30, "68", True),
+        ("#### Step 2\nSo 9 remain.", "9", True),
+        ("#### 1. Find the cost\n#### 2. Add them\nThe answer is 18", "18", True),
+        ("Between 10-12", "12", True),
+        ("It falls to -12", "12", False),
+        ("Answer: 25", "025", True),
+        ("About 0.333333", r"\frac{1}{3}", True),
+        ("About 0.33", r"\frac{1}{3}", False),
+        ("1.0000001", "1", False),
+        (r"\boxed{\frac{\sqrt{8}}{2}}", r"Hence $\boxed{\sqrt 2}$.", True),
+        (r"So we get $x^2 + 2x + 1$", "(x+1)^2", True),
+        (r"\boxed{2} and \boxed{3}", "3, 2", True),
+        (r"\boxed{4} or \boxed{5}", "5", False),
+        (r"\boxed{\frac{6}{", "6", False),
+        ("", "0", False),
+    ],
+)
+def test_math(grader, response, answer, correct):
+    assert grader.grade(response, answer) is correct
+
+
+def test_a_task_can_ask_for_the_last_number(grader):
+    response = "The answer is 42. Next, 5"
+    assert grader.grade(response, "42")
+    assert not grader.grade(response, "42", "last_number")
+
+
+def test_the_reference_cases(grader, shared):
+    cases = map(json.loads, shared("reference/grader-cases.jsonl").read_text().splitlines())
+    assert [
+        c for c in cases if bool(grader.grade(c["response"], c["answer"])) != c["correct"]
+    ] == []
+
+
+def test_agreement_with_gsm8ks_labels(grader, shared):
+    rows = map(
+        json.loads, shared("data/gsm8k/example_model_solutions.jsonl").read_bytes().splitlines()
+    )
+    agreed = [
+        grader.grade(solution["solution"], row["ground_truth"].rpartition("A:")[2].strip())
+        == solution["is_correct"]
+        for row in rows
+        for solution in row.values()
+        if isinstance(solution, dict)
+    ]
+    assert sum(agreed) / len(agreed) >= 0.995
+
+
+def test_plain_numbers_start_no_process():
+    before = psutil.Process().children()
+    with closing(MathReward()) as reward:
+        assert reward.grade(r"So $\boxed{1{,}000}$", "1000.0")
+        assert psutil.Process().children() == before
+
+
+def test_an_endless_comparison_is_killed_also_from_a_thread():
+    before = psutil.Process().children()
+    with closing(MathReward(deadline=1)) as reward, ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(reward.grade, r"\boxed{7^{7^{7^7}}}", "49").result(60)
+        assert not thread.submit(reward.grade, r"\boxed{(10^{9})!}", "49").result(60)
+        assert thread.submit(reward.grade, "1/2", "0.5").result(60)
+        assert thread.submit(reward.grade, r"\boxed{2^{-1}}", "0.5").result(60)
+    assert psutil.Process().children() == before
+
+
+@given(st.integers(-(10**15), 10**15), st.sampled_from(["{}", "{:,}", "{}.00", "${}$", "**{}**"]))
+def test_integers_in_any_dress(number, dress):
+    text = dress.format(number)
+    assert parse_number(text) == number
+    for frame in ("So it is {}.", "The answer is {} cups.", "\\boxed{{{}}}", "#### {}"):
+        assert parse_number(final_answer(frame.format(text), numeric=True)) == number
+
+
+pieces = st.sampled_from(
+    [r"\boxed", "{", "}", "####", "answer is", "1", "0", "/", ".", "-", " ", "e", "\\"]
+)
+
+
+@given(st.lists(pieces).map("".join), st.booleans())
+def test_extraction_and_parsing_never_fail(text, numeric):
+    answer = final_answer(text, numeric)
+    assert answer is None or parse_number(answer) is None or any(c.isdigit() for c in text)
+
+
+def attempts(prompt="q", **row):
+    problem = Problem(prompt, (1,), "4", {"prompt": prompt, **row}, "rows, line 1")
+    return [Attempt(problem, (7, 2), "4"), Attempt(problem, (8,), "5")]
+
+
+def score(specs, given=None, context=None):
+    given = given or attempts()
+    with closing(Rewards(specs)) as rewards:
+        rewards.check([given[0].problem])
+        return [scored.reward for scored in rewards.score(given, context or Context())]
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_function_is_called_as_trl_calls_it(chat):
+    prompt, seen, context = [{"role": "user", "content": "q"}] if chat else "q", {}, Context(3, 9)
+
+    def reward(log_metric, log_extra, trainer_state, **arguments):
+        seen.update(arguments, step=trainer_state.global_step)
+        log_metric("mine", 2)
+        log_extra("why", ["a", "b"])
+        return [1, 0]
+
+    assert score([reward], attempts(prompt, level=5), context) == [1.0, 0.0]
+    assert seen == {
+        "prompts": [prompt] * 2,
+        "completions": [[{"role": "assistant", "content": t}] if chat else t for t in "45"],
+        "completion_ids": [[7, 2], [8]],
+        "level": [5, 5],
+        "answer": ["4", "4"],
+        "step": 3,
+    }
+    assert (context.metrics, context.extras) == ({"mine": [2.0]}, {"why": ["a", "b"]})
+
+
+def test_rewards_add_up_and_none_is_not_zero():
+    async def later(completions):
+        return [0.5, None]
+
+    assert score(["math", later]) == [1.5, 0.0]
+    assert score([later]) == [0.5, None]
+    assert score(["math", lambda **_: [math.nan, math.inf]]) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def f(**_):\n    return 1 / 0", r"r.py:f raised ZeroDivisionError at .*r.py, line 2"),
+        ("def f(**_):\n    return [1]", "one score for each of its 2 completions"),
+        ("def f(**_):\n    return ['1', '2']", "returned '1' as a score"),
+        ("def f(completions, solution): ...", "needs 'solution', which is not a column"),
+        ("def ff(): ...", "no function 'f'. Did you mean 'ff'"),
+        ("def f(:", "raised SyntaxError.*line 1"),
+        ("import no_such_module", "ModuleNotFoundError at .*r.py, line 1"),
+        ("raise SystemExit(0)", "raised SystemExit"),
+    ],
+)
+def test_a_broken_reward_file_is_explained(tmp_path, monkeypatch, code, message):
+    monkeypatch.chdir(tmp_path)
+    Path("r.py").write_text(code)
+    with pytest.raises(InputError, match=message):
+        score(["r.py:f"])
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [("maths", "Did you mean 'math'"), ("r.py", "file.py:function"), ("no.py:f", "no file no.py")],
+)
+def test_an_unknown_reward_is_explained(spec, message):
+    with pytest.raises(InputError, match=message):
+        Rewards([spec])
