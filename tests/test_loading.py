@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import threading
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -136,7 +137,11 @@ def hub(model_folder):
                 listing = [] if "/tree/" in self.path else {"id": "org/tiny", "sha": "a" * 40}
                 status, headers, body = 200, {}, json.dumps(listing).encode()
             elif "/resolve/" in self.path and file.is_file():
-                status, headers, body = 200, {"ETag": f'"{file.name}"'}, file.read_bytes()
+                status, headers, body = (
+                    200,
+                    {"ETag": sha1(file.read_bytes()).hexdigest()},
+                    file.read_bytes(),
+                )
             self.send_response(status)
             for pair in (
                 headers | {"X-Repo-Commit": "a" * 40, "Content-Length": len(body)}
@@ -146,7 +151,7 @@ def hub(model_folder):
             if self.command == "GET":
                 self.wfile.write(body)
 
-        do_HEAD = do_GET  # noqa: N815
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass

@@ -225,7 +225,7 @@ def test_any_other_change_is_refused_with_the_difference(recipe, model_folder, c
 
 
 def test_a_reward_that_breaks_costs_no_finished_step(recipe):
-    code = "def digits(completions, trainer_state, **_):\n    return [1 / ({} - trainer_state.global_step)] * 8"
+    code = "def digits(trainer_state):\n    return [1 / ({} - trainer_state.global_step)] * 8"
     Path("rewards.py").write_text(code.format(0))
     with pytest.raises(InputError, match="ZeroDivisionError"):
         burnish.train(recipe)

@@ -35,6 +35,8 @@ def grader():
         ("#### 68\n" + "Then came 5 more words. " * 30, "68", True),
         ("#### Step 2\nSo 9 remain.", "9", True),
         ("#### 1. Find the cost\n#### 2. Add them\nThe answer is 18", "18", True),
+        (r"\boxed{2^{-60}}", "2^{-61}", False),
+        ("The answer is 2*sqrt(3)*pi", r"\sqrt{12}\pi", True),
         ("Between 10-12", "12", True),
         ("It falls to -12", "12", False),
         ("Answer: 25", "025", True),

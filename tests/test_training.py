@@ -24,7 +24,7 @@ from tests.running import by_position, command, lines, outcome, train_with
     "settings",
     [
         [],
-        ["method.name=dapo", "method.updates=2"],
+        ["method.name=dapo", "method.updates=2", "train.steps=8"],
         ["model.lora.rank=8", "optimizer.lr=2e-2", "method.average=sequence"],
         ["precision=bf16"],
         ["precision=bf16-pure", "optimizer.rounding=stochastic"],
@@ -178,7 +178,7 @@ def test_dynamic_sampling_is_bounded(recipe, caplog):
         calls.append(trainer_state.global_step)
         return [float(len(calls) == 1 and i == 0) for i in range(len(completions))]
 
-    with pytest.raises(burnish.TrainingError, match="Step 2: no group has signal. In 3 rounds"):
+    with pytest.raises(burnish.TrainingError, match=r"Step 2: no group has signal\. In 3 rounds"):
         train_with(recipe, reward, "method.name=dapo", "method.max_rounds=3")
     assert calls == [0, 0, 0, 1, 1, 1]
     assert "only 1 of 2 groups have signal" in caplog.text
@@ -246,7 +246,7 @@ def test_several_in_a_row_stop_the_run_with_its_checkpoint_intact(recipe, monkey
 
 
 def test_weights_that_blow_up_stop_the_run(recipe):
-    with pytest.raises(burnish.TrainingError, match="Lower optimizer.lr"):
+    with pytest.raises(burnish.TrainingError, match=r"Lower optimizer\.lr"):
         burnish.train(recipe, ["optimizer.lr=1e30", "train.steps=9", "precision=fp16"])
     assert not Path("run/model").exists()
 

@@ -1,6 +1,7 @@
 """Rows as problems: a prompt in token ids, and what rewards need to judge a response."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,6 +20,7 @@ from burnish.recipe.schema import Columns, Rows, Source
 _TOKENISED_TOGETHER = 1024
 # Some templates print the date, and a run must repeat and resume on any day.
 _TODAY = datetime(2026, 1, 1)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,17 +89,19 @@ def _problems(records: Iterator[Record], columns: Columns, tokenizer: Any) -> It
 
 
 def _encode(prompts: Sequence[Prompt], places: Sequence[str], tokenizer: Any) -> list[list[int]]:
-    texts = [_render(*pair, tokenizer) for pair in zip(prompts, places, strict=True)]
+    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    template = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
+    texts = [_render(*pair, tokenizer, template) for pair in zip(prompts, places, strict=True)]
     # A template writes its own special tokens, and adding them again would double the first.
-    return tokenizer(texts, add_special_tokens=not tokenizer.chat_template, verbose=False).input_ids
+    return tokenizer(texts, add_special_tokens=not template, verbose=False).input_ids
 
 
-def _render(prompt: Prompt, place: str, tokenizer: Any) -> str:
-    if tokenizer.chat_template:
+def _render(prompt: Prompt, place: str, tokenizer: Any, template: str) -> str:
+    if template:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         try:
             prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, strftime_now=_TODAY.strftime
+                messages, add_generation_prompt=True, tokenize=False, chat_template=template
             )
         except TemplateError as error:
             raise InputError(

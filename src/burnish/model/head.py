@@ -81,7 +81,8 @@ def one_pass(
         losses.append(loss.detach())
         assert rows.grad is not None
         d_hidden.append(rows.grad)
-    total = torch.stack(losses).sum()
+    # The loss has a backward pass even if only the head is trained.
+    total = torch.stack(losses).sum().requires_grad_()
     return torch.cat(picked), _KnownGradient.apply(total, hidden, torch.cat(d_hidden))
 
 

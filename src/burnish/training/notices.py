@@ -76,7 +76,7 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
             "away. Use precision=bf16 or optimizer.rounding=stochastic, unless that is the point."
         )
     if recipe.model.lora and recipe.model.config:
-        yield "model.config: PEFT's format has no place for it; pass it again when you load the base."
+        yield "model.config: PEFT does not store it, so pass it again when you load the base."
     if plan.schedule.warmup > plan.schedule.updates:
         yield (
             f"optimizer.warmup_steps: the run has only {plan.schedule.updates} updates, "

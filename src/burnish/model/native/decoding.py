@@ -65,7 +65,7 @@ def step_attention(
     target: str,
 ) -> Tensor:
     """Store the new keys and values, and attend. step_attention.cpp describes the arguments."""
-    query, key, value = states
+    query, key, _ = states
     _, heads, count, dim = query.shape
     output = query.new_empty((1, count, heads, dim))
     kernel("step_attention", query.dtype, target)(

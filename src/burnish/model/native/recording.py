@@ -15,7 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from burnish.model.native.library import RECORDING
 
-_WRITES_TO_OUT: dict[Any, Callable[..., Tensor]] = {torch.ops.aten.add.Tensor: torch.add, torch.ops.aten.mul.Tensor: torch.mul}
+_WRITES_TO_OUT: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.add.Tensor: torch.add,
+    torch.ops.aten.mul.Tensor: torch.mul,
+}
 
 
 class Recording(TorchDispatchMode):
