@@ -14,8 +14,9 @@ struct Run {
 
 inline i64 padded(i64 count) { return (count + LANES - 1) / LANES * LANES; }
 
-// Scores of the run's keys, filled up to whole vectors with minus infinity.
-template <class T>
+// Scores of the run's keys, filled up to whole vectors with minus infinity. A COLD run is still
+// in main memory, so what comes next is fetched meanwhile.
+template <bool COLD, class T>
 void score(const T* query, Run<T> run, i64 dim, float scale, float* scores) {
   for (i64 first = 0; first < run.count; first += LANES) {
     int last = std::min<i64>(LANES, run.count - first) - 1;
@@ -23,8 +24,14 @@ void score(const T* query, Run<T> run, i64 dim, float scale, float* scores) {
     for (i64 d = 0; d < dim; d += LANES) {
       Vec part = load(query + d);
 #pragma GCC unroll 16
-      for (int i = 0; i < LANES; i++)
-        products[i] += part * load(run.keys + (first + std::min(i, last)) * dim + d);
+      for (int i = 0; i < LANES; i++) {
+        i64 at = (first + std::min(i, last)) * dim + d;
+        products[i] += part * load(run.keys + at);
+        if (COLD) {
+          __builtin_prefetch(run.keys + at + LANES * dim);
+          __builtin_prefetch(run.values + at, 0, 2);
+        }
+      }
     }
     store(scores + first, LANE <= last ? sums(products) * scale : -INFINITY);
   }
@@ -64,8 +71,8 @@ void mix(const float* weights, const Run<T> (&runs)[2], i64 dim, float total, T*
 // the strides of a head and of a row. A window of 0 is none.
 template <class T>
 void step_attention(const T* query, i64 q_head, i64 q_row, const T* key, i64 k_head, i64 k_row,
-                    const T* value, i64 v_head, i64 v_row,
-                    const T* prompt_keys, const T* prompt_values, T* row_keys, T* row_values,
+                    const T* value, i64 v_head, i64 v_row, const T* prompt_keys,
+                    const T* prompt_values, T* row_keys, T* row_values,
                     const i64* positions, const i64* offsets, const i64* cells, T* output,
                     i64 rows, i64 heads, i64 key_heads, i64 dim, i64 prompt_capacity,
                     i64 row_capacity, i64 grid_width, i64 window, double scale) {
@@ -89,8 +96,9 @@ void step_attention(const T* query, i64 q_head, i64 q_row, const T* key, i64 k_h
     i64 group = heads / key_heads;
     for (i64 head = key_head * group; head < (key_head + 1) * group; head++) {
       const T* asking = query + head * q_head + row * q_row;
-      score(asking, runs[0], dim, scale, scores.data());
-      score(asking, runs[1], dim, scale, scores.data() + padded(runs[0].count));
+      auto score_own = head == key_head * group ? score<true, T> : score<false, T>;
+      score<false>(asking, runs[0], dim, scale, scores.data());
+      score_own(asking, runs[1], dim, scale, scores.data() + padded(runs[0].count));
       float total = exponentiate(scores.data(), scores.size());
       auto variant = dim % (4 * LANES) == 0 ? mix<4, T> : mix<1, T>;
       variant(scores.data(), runs, dim, total, output + (row * heads + head) * dim);
