@@ -3,7 +3,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 method:
   name: grpo
-  group_size: 8
+  group_size: 4
 data:
   train: task:addition
   eval: task:addition
@@ -12,8 +12,9 @@ sampling:
   max_new_tokens: 32
   temperature: 1.0
 train:
-  steps: 30
-  batch_size: 4
+  steps: 45
+  batch_size: 8
 optimizer:
   lr: 2e-5
+  schedule: linear
 output: runs/quickstart
