@@ -61,10 +61,14 @@ def test_logprobs_equal_the_trainers_and_plain_transformers(model_folder, kind, 
 
 @pytest.mark.parametrize("kind", ["qwen2", "gpt2"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("route", ["portable", "prepacked", "native"])
+@pytest.mark.parametrize("route", ["portable", "prepacked", "native", "native, unwidened"])
 def test_every_cpu_route(model_folder, kind, precision, route):
     hardware = choose_hardware("cpu", precision)
-    if route != "native":
+    if route == "native, unwidened":  # As on a processor that has bf16 arithmetic.
+        if hardware.products.native != "AVX512":
+            pytest.skip("oneDNN needs AVX-512 for bf16")
+        hardware = replace(hardware, products=replace(hardware.products, widen=False))
+    elif route != "native":
         prepack = route == "prepacked" and hardware.products.prepack
         hardware = replace(hardware, products=Products(hardware.products.widen, prepack=prepack))
     policy, _ = tiny.load(model_folder(kind), hardware=hardware)

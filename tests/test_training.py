@@ -13,8 +13,10 @@ import torch
 import transformers
 import yaml
 from safetensors.torch import load_file
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import burnish
+from burnish.model import choose_hardware
 from burnish.training import online
 from tests import reference, tiny
 from tests.running import by_position, command, lines, outcome, train_with
@@ -98,6 +100,22 @@ def test_tied_groups_are_skipped_but_stay_in_the_denominator(recipe):
     (alone, _), (beside_a_tie, tied) = norm(None), norm(0.3)
     assert tied == 1
     assert beside_a_tie == pytest.approx(alone, rel=1e-5)
+
+
+def test_the_fused_layers_stay_in_use_through_a_run(recipe, monkeypatch):
+    """transformers puts a layer's own forward back when it manages Hub kernels."""
+    if choose_hardware("cpu", "fp32").products.native is None:
+        pytest.skip("needs the native kernels")
+    stock, calls = LlamaRMSNorm.forward, []
+    monkeypatch.setattr(LlamaRMSNorm, "forward", lambda *a: calls.append(1) or stock(*a))
+
+    def reward(completions, **_):
+        counts.append(len(calls))
+        return by_position(completions)
+
+    counts = []
+    train_with(recipe, reward)
+    assert counts == [counts[0]] * 4
 
 
 def test_layout_settings_change_only_rounding(recipe):
