@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from burnish.batch import PrefixTree
 from burnish.model.attention import Options, flex, varlen
+from burnish.model.attention.compiled import CompiledAttention
 from burnish.model.attention.tiles import FlashTiles, plain_tiles, plan_tiles
+from tests.test_native import each_target
 
 CPU = torch.device("cpu")
 windows = st.sampled_from([None, 1, 7, 100, 300])
@@ -29,9 +31,9 @@ def trees(draw):
     return PrefixTree.of(sequences[1:])
 
 
-def states(tree, dtype=torch.float64, device="cpu"):
+def states(tree, dtype=torch.float64, device="cpu", dim=16):
     generator = torch.Generator().manual_seed(0)
-    drawn = (torch.randn(1, heads, len(tree), 16, generator=generator) for heads in (4, 2, 2))
+    drawn = (torch.randn(1, heads, len(tree), dim, generator=generator) for heads in (4, 2, 2))
     return [tensor.to(device, dtype).requires_grad_() for tensor in drawn]
 
 
@@ -49,7 +51,7 @@ def dense(query, key, value, options):
 
 def assert_attends_correctly(output, tree, inputs, options, tolerance=1e-9):
     exact = [s.detach().cpu().double().requires_grad_() for s in inputs]
-    expected = torch.zeros(len(tree), 4, 16, dtype=torch.float64)
+    expected = torch.zeros(len(tree), 4, inputs[0].shape[-1], dtype=torch.float64)
     for path in tree.paths:
         expected[path] = dense(*(s[0][:, path] for s in exact), options).transpose(0, 1)
     torch.testing.assert_close(output[0].cpu().double(), expected, atol=tolerance, rtol=tolerance)
@@ -74,6 +76,20 @@ def test_plain_tiles(tree, window, softcap):
     inputs, options = states(tree), Options(0.3, window, softcap)
     output = plain_tiles(*inputs, plan_tiles(tree, window, CPU), options)
     assert_attends_correctly(output, tree, inputs, options)
+
+
+@each_target
+@settings(max_examples=30)
+@given(trees(), windows, st.sampled_from([32, 96]), st.booleans(), st.integers(1, 3))
+def test_compiled_attention(target, tree, window, dim, half, threads):
+    inputs = states(tree, torch.bfloat16 if half else torch.float32, dim=dim)
+    options, own_threads = Options(0.3, window), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        output = CompiledAttention.apply(*inputs, tree, options, target)
+        assert_attends_correctly(output, tree, inputs, options, 1e-2 if half else 2e-5)
+    finally:
+        torch.set_num_threads(own_threads)
 
 
 def test_attention_dropout_is_the_same_in_the_backward_pass():

@@ -81,9 +81,10 @@ def test_rotation(dtype, target):
 
 @pytest.mark.skipif("AVX512" not in TARGETS, reason="needs AVX-512")
 @pytest.mark.parametrize("rows", [1, 16, 17, 32, 33, 49, 64])
-def test_thin_product(dtype, rows):
-    weights = [torch.randn(outputs, 80, dtype=dtype) for outputs in (48, 16, 32)]
-    biases, x = [torch.randn(48, dtype=dtype), None, None], torch.randn(1, rows, 80, dtype=dtype)
+@pytest.mark.parametrize("width", [80, 96])  # Only the second is multiplied in pairs.
+def test_thin_product(dtype, rows, width):
+    weights = [torch.randn(outputs, width, dtype=dtype) for outputs in (48, 16, 32)]
+    biases, x = [torch.randn(48, dtype=dtype), None, None], torch.randn(1, rows, width, dtype=dtype)
     expected = F.linear(x.double(), torch.cat(weights).double(), F.pad(biases[0], (0, 48)).double())
     assert_near(ThinProduct(weights, biases)(x), expected)
 

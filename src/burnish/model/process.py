@@ -1,11 +1,13 @@
 """Settings that belong to the whole process rather than to a model."""
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 import torch.utils.deterministic
 
@@ -48,12 +50,23 @@ def reusing_memory() -> Iterator[None]:
     libc.malloc_trim(0)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    _reserve_huge_pages(libc)
     try:
         yield
     finally:
         libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
         libc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grow the heap by a range that the kernel may back with huge pages as it comes into use."""
+    size = psutil.virtual_memory().total // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(size)):
+        first_page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 @contextmanager

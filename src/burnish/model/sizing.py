@@ -5,7 +5,7 @@ from burnish.model.policy import Policy
 _SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}
 _TOKENS = {"cpu": (512, 2048), "mps": (512, 4096), "cuda": (512, 16384)}
 # On a CPU, products reach their peak at a few hundred rows, and more only costs memory.
-_CPU_ACTIVATION_BYTES = 10**9
+_CPU_ACTIVATION_BYTES = 6 * 10**8
 # What remains of the spare memory is for the head's chunks, temporaries and fragmentation.
 _USABLE_SHARE = 0.5
 

@@ -37,9 +37,9 @@ class _Fused:
 
 def _side_by_side(layers: Sequence[Any], products: Products) -> Callable[[Tensor], Tensor]:
     weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
-    # The thin product computes in fp32, so it is no match for a processor's own bf16 arithmetic.
+    # Where it computes in fp32, the thin product is no match for a processor's bf16 arithmetic.
     if ThinProduct.serves(weights, products.native) and (
-        products.widen or weights[0].dtype == torch.float32
+        products.widen or weights[0].dtype == torch.float32 or ThinProduct.in_pairs(weights[0])
     ):
         thin = ThinProduct(weights, biases)
 

@@ -65,11 +65,12 @@ def _train(
     elif folder.has_progress:
         log.warning("The run stopped before its first checkpoint, so it starts again.")
     source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
-    policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
-    tokens, slots = _sizes(plan, policy)
-    learner = Learner(
-        policy, masters, recipe.optimizer, tokens, train.seed, train.gradient_checkpointing
-    )
+    with reusing_memory():  # A block of its own, which hands back what only loading needed.
+        policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
+        tokens, slots = _sizes(plan, policy)
+        learner = Learner(
+            policy, masters, recipe.optimizer, tokens, train.seed, train.gradient_checkpointing
+        )
     trainer = OnlineTrainer(plan, learner, LocalSampler(policy, slots, tokens, check), check)
     loop = Loop(plan, trainer, folder, display, check, checkpoint)
     sizes = {_MICRO_BATCH: tokens, _SLOTS: slots}
@@ -78,7 +79,6 @@ def _train(
     folder.begin(
         {**manifest, "choices": choices, "recipe": resolved}, checkpoint.step if checkpoint else 0
     )
-    # Only now, or the memory that loading used and freed would stay with the process.
     with _recording_status(folder), reusing_memory():
         loop.run()
 

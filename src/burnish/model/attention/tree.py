@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.batch import PrefixTree
+from burnish.model.attention.compiled import CompiledAttention, compiled_serves
 from burnish.model.attention.flex import block_mask, flex, flex_serves
 from burnish.model.attention.interface import Options
 from burnish.model.attention.kernels import flash_cpu_serves
@@ -34,6 +35,8 @@ class TreeAttention:
             return varlen(query, key, value, self._spans(), options)
         if flex_serves(query, options) and len(self._tree) >= _FEWEST_TOKENS_FOR_FLEX:
             return flex(query, key, value, self._block_mask(options.window), options)
+        if (target := self._products.native) and compiled_serves(query, value, options):
+            return CompiledAttention.apply(query, key, value, self._tree, options, target)
         dtype: torch.dtype = query.dtype
         query, key, value = map(self._products.operand, (query, key, value))
         attend = FlashTiles.apply if flash_cpu_serves(query, value, options) else plain_tiles

@@ -32,6 +32,15 @@ class ThinProduct:
         )
         self._inputs, self._outputs = weights[0].shape[1], sum(map(len, weights))
         self._dtype = weights[0].dtype
+        self._kernel = "thin_product_in_pairs" if self.in_pairs(weights[0]) else "thin_product"
+
+    @staticmethod
+    def in_pairs(weight: Tensor) -> bool:
+        """Whether it uses the processor's bf16 arithmetic, rather than computing in fp32."""
+        capabilities = torch.cpu.get_capabilities()
+        # With AMX, oneDNN's prepacked product is the faster one.
+        native = capabilities.get("avx512_bf16") and not capabilities.get("amx_bf16")
+        return bool(native) and weight.dtype == torch.bfloat16 and weight.shape[1] % 32 == 0
 
     def fits(self, x: Tensor) -> bool:
         same = x.dtype == self._dtype and x.shape[-1] == self._inputs
@@ -40,7 +49,7 @@ class ThinProduct:
     def __call__(self, x: Tensor) -> Tensor:
         x, y = x.contiguous(), x.new_empty((*x.shape[:-1], self._outputs))
         addresses = x.data_ptr(), self._table.data_ptr(), y.data_ptr()
-        kernel("thin_product", self._dtype, "AVX512")(
+        kernel(self._kernel, self._dtype, "AVX512")(
             *addresses, x.numel() // self._inputs, self._inputs, self._outputs
         )
         return y

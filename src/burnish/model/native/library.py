@@ -27,7 +27,10 @@ RECORDING: ContextVar[list[Callable[[], object]] | None] = ContextVar("recording
 
 _SOURCES = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".cpp", ".h"))
 # g++, because its OpenMP runtime is the one that torch has loaded: both then share their threads.
-_COMMAND = ("g++", "-std=c++17", "-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_COMMAND = (
+    *("g++", "-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing"),
+    *("-fopenmp", "-shared", "-fPIC"),
+)
 _TARGETS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),
     "AVX2": ("-mavx2", "-mfma"),
@@ -41,6 +44,9 @@ _ARGUMENTS = {
     "silu_gate_backward": (6, 0),
     "step_attention": (25, 1),
     "thin_product": (6, 0),
+    "thin_product_in_pairs": (6, 0),
+    "tree_attention": (12, 1),
+    "tree_attention_backward": (15, 1),
 }
 
 

@@ -1,0 +1,67 @@
+"""Burnish's own CPU kernel for attention over a prefix tree: native/tree_attention.cpp."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.batch import PrefixTree
+from burnish.model.attention.interface import Options
+from burnish.model.native.library import ALIGNMENT, DTYPES, kernel
+
+_BLOCK = 2 * ALIGNMENT
+
+
+def compiled_serves(query: Tensor, value: Tensor, options: Options) -> bool:
+    return (
+        options.softcap is None
+        and not options.dropout
+        and query.dtype in DTYPES
+        and query.shape[-1] == value.shape[-1]
+        and query.shape[-1] % _BLOCK == 0
+    )
+
+
+class CompiledAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tree: PrefixTree,
+        options: Options,
+        target: str,
+    ) -> Tensor:
+        query = query.transpose(1, 2).contiguous()
+        _, tokens, heads, dim = query.shape
+        output = torch.empty_like(query)
+        normalisers = torch.empty(math.ceil(tokens / _BLOCK), heads, _BLOCK, dtype=torch.float32)
+        ctx.save_for_backward(query, key, value, normalisers)
+        ctx.tree, ctx.target = tree, target
+        ctx.sizes = tokens, heads, key.shape[1], dim, options.window or 0, options.scale
+        _run("tree_attention", ctx, (query, key, value, normalisers), output.data_ptr())
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, _, _ = saved = ctx.saved_tensors
+        # As few as keep every thread equally busy.
+        parts = math.lcm(torch.get_num_threads(), key.shape[1]) // key.shape[1]
+        d_output, d_query = d_output.contiguous(), torch.empty_like(query)
+        d_states = torch.zeros(parts, 2, *key.shape, dtype=torch.float32)
+        addresses = map(Tensor.data_ptr, (d_output, d_query, d_states))
+        _run("tree_attention_backward", ctx, saved, *addresses, parts)
+        d_key, d_value = d_states.sum(0).to(key.dtype)
+        return d_query.transpose(1, 2), d_key, d_value, None, None, None
+
+
+def _run(name: str, ctx: Any, saved: tuple[Tensor, ...], *arguments: int) -> None:
+    query, key, value, normalisers = saved
+    key, value = (torch.empty(s.shape, dtype=torch.float32).copy_(s) for s in (key, value))
+    layout = ctx.tree.reach.ctypes.data, ctx.tree.positions.ctypes.data
+    kernel(name, query.dtype, ctx.target)(
+        *map(Tensor.data_ptr, (query, key, value)),
+        *(*layout, normalisers.data_ptr(), *arguments, *ctx.sizes),
+    )
