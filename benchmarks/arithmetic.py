@@ -9,6 +9,9 @@ from benchmarks.workloads import MODEL, Workload
 from burnish.model.products import Products
 
 _SIDE, _REPEATS = 2048, 10
+# For each weight and token: two in a forward pass, be it to sample, to train or for the reference;
+# two for the inputs' gradient; and two for the weights' own, which LoRA does without.
+_OPERATIONS = {"grpo": 8, "sft": 4, "dpo": 6}
 
 
 def peak_flops() -> float:
@@ -25,7 +28,7 @@ def peak_flops() -> float:
 
 
 def step_flops(workload: Workload, response_tokens: float) -> float:
-    """Matrix products of one sampling pass and one training pass, with each prompt read once."""
+    """The matrix products that a step needs, with each prompt read once in each pass."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
     body = sum(p.numel() for p in model.base_model.layers.parameters() if p.ndim == 2)
@@ -34,5 +37,4 @@ def step_flops(workload: Workload, response_tokens: float) -> float:
         [row["prompt"] for row in workload.rows()], add_generation_prompt=True
     )
     prompt_tokens = sum(map(len, prompts["input_ids"])) / (workload.steps + 1)
-    # Two operations for each weight and token in a forward pass, and four in a backward pass.
-    return 8 * (body * prompt_tokens + (body + head) * response_tokens)
+    return _OPERATIONS[workload.method] * (body * prompt_tokens + (body + head) * response_tokens)

@@ -66,7 +66,7 @@ def main(names: list[str]) -> None:
     print(f"{machine['name']}, {machine['threads']} threads, peak {peak / 1e9:.0f} GFLOP/s")
     fair = [compare(WORKLOADS[name], peak) for name in names or WORKLOADS]
     if not all(fair):
-        sys.exit("The generated tokens differ by more than 5%, so the comparison does not hold.")
+        sys.exit("The tokens differ by more than 5%, so the comparison does not hold.")
 
 
 if __name__ == "__main__":

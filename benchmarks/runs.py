@@ -14,6 +14,7 @@ import torch
 from benchmarks.workloads import WORKLOADS, Workload
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "16000000000"}
+_DTYPES = ("fp32", "mixed", "bf16")
 _ROOT = Path(__file__).parents[1]
 _SEARCH_FILE = _ROOT / "build" / "trl-search.json"
 
@@ -38,10 +39,11 @@ class TrlSettings:
     dtype: str
     """fp32; mixed, which is fp32 weights with bf16 compute; or bf16 weights."""
     micro_batch: int
-    generation: str
+    generation: str = "none"
 
     def __str__(self) -> str:
-        return f"{self.dtype}, micro-batch {self.micro_batch}, {self.generation} cache"
+        cache = "" if self.generation == "none" else f", {self.generation} cache"
+        return f"{self.dtype}, micro-batch {self.micro_batch}{cache}"
 
 
 def run_burnish(workload: Workload, precision: str) -> Measurement:
@@ -55,12 +57,15 @@ def run_trl(workload: Workload, settings: TrlSettings, allocator: bool = False) 
 
 def best_trl(workload: Workload) -> tuple[TrlSettings, TrlSettings]:
     """TRL's fastest settings, and its fastest with fp32 weights. One setting varies at a time."""
+    if workload.method != "grpo":
+        trials = [TrlSettings(dtype, workload.micro_batches[0]) for dtype in _DTYPES]
+        dtype, fp32_dtype = _fastest(workload, trials).dtype, _fastest(workload, trials[:2]).dtype
+        best = _fastest(workload, [TrlSettings(dtype, n) for n in workload.micro_batches])
+        return best, replace(best, dtype=fp32_dtype)
     # The dtype, and whether continuous batching pays, depend on the processor rather than on the
     # work, so the quickest workload decides them.
     quickest = WORKLOADS["addition"]
-    trials = [
-        TrlSettings(d, quickest.micro_batches[0], "dynamic") for d in ("fp32", "mixed", "bf16")
-    ]
+    trials = [TrlSettings(dtype, quickest.micro_batches[0], "dynamic") for dtype in _DTYPES]
     dtype, fp32_dtype = _fastest(quickest, trials).dtype, _fastest(quickest, trials[:2]).dtype
     best = _fastest(workload, [TrlSettings(dtype, n, "dynamic") for n in workload.micro_batches])
     modes = ["dynamic", "static"]

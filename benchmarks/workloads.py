@@ -10,32 +10,38 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS, SAMPLES = 4, 8
+SAMPLES = 8
+LORA_RANK, LORA_ALPHA = 8, 16
 # Small enough that neither model drifts, so both keep writing responses of the same length.
 LEARNING_RATE = 1e-7
-_LOCAL_GSM8K = Path(__file__).parents[2] / "shared" / "data" / "gsm8k" / "train.jsonl"
+_GSM8K = Path(os.environ.get("GSM8K", Path(__file__).parents[2] / "shared" / "data" / "gsm8k"))
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    new_tokens: int
+    method: str
+    batch_size: int
     steps: int
     """Timed steps. One more comes first, as a warm-up."""
     micro_batches: tuple[int, ...]
     """The sizes at which TRL is tried."""
     trial_steps: int
     """Steps for each of those trials."""
+    new_tokens: int = 0
 
     def rows(self) -> list[dict[str, Any]]:
-        questions = _addition() if self.name == "addition" else _gsm8k()
-        count = PROMPTS * (self.steps + 1)
-        return [{"prompt": [{"role": "user", "content": text}]} for text in questions[:count]]
+        return _ROWS[self.name]()[: self.batch_size * (self.steps + 1)]
 
 
 WORKLOADS = {
-    "addition": Workload("addition", 32, steps=6, micro_batches=(8, 4, 16), trial_steps=2),
-    "gsm8k": Workload("gsm8k", 128, steps=3, micro_batches=(4, 2, 8), trial_steps=1),
+    workload.name: workload
+    for workload in (
+        Workload("addition", "grpo", 4, 6, micro_batches=(8, 4, 16), trial_steps=2, new_tokens=32),
+        Workload("gsm8k", "grpo", 4, 3, micro_batches=(4, 2, 8), trial_steps=1, new_tokens=128),
+        Workload("sft", "sft", 16, 4, micro_batches=(1, 2, 4), trial_steps=1),
+        Workload("dpo", "dpo", 8, 4, micro_batches=(1, 2), trial_steps=1),
+    )
 }
 
 
@@ -52,23 +58,62 @@ class NeverTies:
         return [float(index % SAMPLES) for index in range(len(completion_ids))]
 
 
-def report(seconds: Sequence[float], reward: NeverTies) -> None:
+def report(seconds: Sequence[float], tokens: Sequence[int]) -> None:
     """A child process's last line of output."""
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    print(json.dumps({"seconds": seconds, "tokens": reward.tokens, "peak_bytes": peak}))
+    print(json.dumps({"seconds": seconds, "tokens": tokens, "peak_bytes": peak}))
 
 
-def _addition() -> list[str]:
+def _turn(role: str, text: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text}]
+
+
+def _addition() -> list[dict[str, Any]]:
     from burnish.data.tasks import addition
 
-    return [row["prompt"] for row in addition(held_out=False)]
+    return [{"prompt": _turn("user", row["prompt"])} for row in addition(held_out=False)]
 
 
-def _gsm8k() -> list[str]:
-    path = Path(os.environ.get("GSM8K_TRAIN", _LOCAL_GSM8K))
-    if path.exists():
-        return [json.loads(line)["question"] for line in path.read_bytes().splitlines()]
-    import datasets
+def _solved() -> list[dict[str, Any]]:
+    if (_GSM8K / "train.jsonl").exists():
+        rows = _lines(_GSM8K / "train.jsonl")
+    else:
+        import datasets
 
-    return list(datasets.load_dataset("openai/gsm8k", "main", split="train")["question"])
+        rows = datasets.load_dataset("openai/gsm8k", "main", split="train")
+    return [
+        {"prompt": _turn("user", row["question"]), "completion": _turn("assistant", row["answer"])}
+        for row in rows
+    ]
+
+
+def _pairs() -> list[dict[str, Any]]:
+    """One for each question, so that no two pairs share a prompt."""
+    from burnish import load_recipe
+    from burnish.data.download import download
+
+    path = _GSM8K / "example_model_solutions.jsonl"
+    pairs = []
+    for row in _lines(
+        path if path.exists() else download(load_recipe("gsm8k-dpo").data.train.path, "dpo")
+    ):
+        by_verdict = {v["is_correct"]: v["solution"] for v in row.values() if isinstance(v, dict)}
+        if len(by_verdict) == 2:
+            chosen, rejected = (_turn("assistant", by_verdict[right]) for right in (True, False))
+            pairs.append(
+                {"prompt": _turn("user", row["question"]), "chosen": chosen, "rejected": rejected}
+            )
+    return pairs
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+_ROWS = {
+    "addition": _addition,
+    "gsm8k": lambda: [{"prompt": row["prompt"]} for row in _solved()],
+    "sft": _solved,
+    "dpo": _pairs,
+}

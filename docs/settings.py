@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from burnish.recipe import Recipe
 from burnish.recipe.explaining import sections_in
 from burnish.recipe.fields import Section
-from burnish.recipe.methods import METHODS, OnlineMethod
+from burnish.recipe.methods import METHODS
 
 HEADER = """# Settings
 
@@ -19,6 +19,14 @@ Every key of a recipe. `python docs/settings.py` generates this page from the sc
 | Key | Default | Meaning |
 |---|---|---|
 """
+RATES = """
+## Default learning rates
+
+| Method | All weights | LoRA |
+|---|---|---|
+"""
+# These have the same keys as data.train or data.columns.
+REPEATS = ("data.eval", "data.test", "data.train.columns")
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -29,19 +37,26 @@ def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
         if field.description:
             default = "runs/NAME" if name == "output" else default_of(field)
             yield row(prefix + name, default, field)
-        if name != "eval" or not prefix:  # data.eval has the keys of data.train.
-            for inner in sections_in(field.annotation):
-                yield from rows(inner, f"{prefix}{name}.")
+        for inner in (
+            () if prefix + name in REPEATS else dict.fromkeys(sections_in(field.annotation))
+        ):
+            yield from rows(inner, f"{prefix}{name}.")
 
 
 def method_rows() -> Iterator[str]:
     yield f"| `method.name` | required | {', '.join(METHODS)}. |\n"
-    for name, field in OnlineMethod.model_fields.items():
-        defaults = {preset: default_of(m.model_fields[name]) for preset, m in METHODS.items()}
-        by_preset = ", ".join(f"{preset}: {value}" for preset, value in defaults.items())
-        if field.description:
-            alike = len(set(defaults.values())) == 1
-            yield row(f"method.{name}", default_of(field) if alike else by_preset, field)
+    for name in dict.fromkeys(name for method in METHODS.values() for name in method.model_fields):
+        fields = {
+            m: kind.model_fields[name] for m, kind in METHODS.items() if name in kind.model_fields
+        }
+        owners: dict[str, list[str]] = {}
+        for method, field in fields.items():
+            owners.setdefault(default_of(field), []).append(method)
+        if name != "name":
+            defaults = "; ".join(
+                f"{', '.join(methods)}: {value}" for value, methods in owners.items()
+            )
+            yield row(f"method.{name}", defaults, next(iter(fields.values())))
 
 
 def row(key: str, default: str, field: FieldInfo) -> str:
@@ -56,7 +71,8 @@ def default_of(field: FieldInfo) -> str:
 
 
 def render() -> str:
-    return HEADER + "".join(rows(Recipe))
+    rates = (f"| {name} | {m.rates[0]:.0e} | {m.rates[1]:.0e} |\n" for name, m in METHODS.items())
+    return HEADER + "".join(rows(Recipe)) + RATES + "".join(rates).replace("e-0", "e-")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
+from tests.hub import StandInHub
+from tests.running import write_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +28,11 @@ def digits(completions, **_):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.fail("The GPU tests need a CUDA device, and torch finds none.", pytrace=False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
@@ -73,3 +80,40 @@ def recipe(tmp_path, model_folder, monkeypatch):
     }
     Path("recipe.json").write_text(json.dumps(content))
     return "recipe.json"
+
+
+@pytest.fixture
+def offline(tmp_path, model_folder, monkeypatch):
+    """Writes a small recipe for sft, dpo or reward, with its data, and gives the file's name."""
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        {"prompt": f"row {n}", "chosen": "yes" + " yes" * (n % 3), "rejected": f"no {n * 7}"}
+        for n in range(20)
+    ]
+    write_rows("pairs.jsonl", rows)
+    write_rows("chats.jsonl", [{"question": r["prompt"], "answer": r["chosen"]} for r in rows])
+
+    def write(method="sft", kind="llama"):
+        content = {
+            "model": {"name": model_folder(kind)},
+            "method": {"name": method},
+            "data": {"train": "chats.jsonl" if method == "sft" else "pairs.jsonl"},
+            "train": {"steps": 4, "batch_size": 4},
+            "optimizer": {"lr": 1e-3},
+            "device": "cpu",
+            "precision": "fp32",
+            "output": "run",
+        }
+        Path(f"{method}.json").write_text(json.dumps(content))
+        return f"{method}.json"
+
+    return write
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for the Hub on loopback, to which the Hub's client is pointed."""
+    with StandInHub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setenv("HF_TOKEN", server.token)
+        yield server

@@ -1,6 +1,9 @@
 """Helpers for tests that train."""
 
+import inspect
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +13,24 @@ import burnish
 
 def lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def interrupt_at(monkeypatch, owner, method, step):
+    """Send Ctrl-C to ourselves when that step is first reached."""
+    original, signature = getattr(owner, method), inspect.signature(getattr(owner, method))
+
+    def interrupting(*arguments):
+        if signature.bind(*arguments).arguments["step"] == step:
+            monkeypatch.setattr(owner, method, original)
+            os.kill(os.getpid(), signal.SIGINT)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, method, interrupting)
 
 
 def outcome(output):

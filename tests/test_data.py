@@ -8,42 +8,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.data import RowOrder, load_problems
+from burnish.data import Encoder, RowOrder, load_problems
 from burnish.data.files import read_file
 from burnish.data.tasks import addition
 from burnish.errors import InputError
-from burnish.recipe.schema import Columns, Rows, Source
+from burnish.recipe.data import Data
+from burnish.templates import ChatTemplate
 from tests import tiny
 
 TOKENIZER = tiny.tokenizer()
-ROWS = [{"question": "café 1", "answer": "007"}, {"question": "two\u2028lines", "answer": "2"}]
-JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def load(source, role="train", room=99, tokenizer=TOKENIZER, columns=None, **settings):
-    source = Rows(source) if isinstance(source, list) else Source(path=source, **settings)
-    return load_problems(source, role, Columns(**columns or {}), tokenizer, room)
+    source = source if isinstance(source, list) else {"path": source, **settings}
+    template = ChatTemplate(tokenizer, {}, ()) if tokenizer.chat_template else None
+    data = Data(**{"train": source, role: source}, columns=columns or {})
+    return load_problems(data, Encoder(tokenizer, template, len(tokenizer)), room)[role]
 
 
 def pairs(loaded):
-    return [(problem.prompt, problem.answer) for problem in loaded.problems]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.jsonl", JSONL.encode()),
-        ("a.jsonl", JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig")),
-        ("a.JSONL", JSONL.encode("utf-16")),
-        ("a.jsonl", JSONL.replace("\u2028", "\\u2028").encode("cp1252")),
-        ("a.json", JSONL.encode()),
-        ("a.json", json.dumps(ROWS, indent=2).encode()),
-        ("a.json", json.dumps({"data": ROWS}).encode()),
-    ],
-)
-def test_json_files_as_people_save_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    assert load(tmp_path / name).fingerprint == load(ROWS).fingerprint
+    return [(problem.prompt, problem.answer) for problem in loaded]
 
 
 values = st.recursive(st.none() | st.integers() | st.text(), st.lists, max_leaves=4)
@@ -60,7 +44,7 @@ def test_verl_parquet(tmp_path):
     messages = [{"role": "system", "content": "add"}, {"role": "user", "content": "1+1"}]
     row = {"prompt": messages, "reward_model": {"ground_truth": "2"}, "data_source": "sums"}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
-    (problem,) = load(tmp_path / "a.parquet").problems
+    (problem,) = load(tmp_path / "a.parquet")
     assert (problem.prompt, problem.answer, problem.row) == (messages, "2", row)
     assert TOKENIZER.decode(problem.tokens) == "<s>s:add\nu:1+1\na:"
 
@@ -80,7 +64,7 @@ def test_columns(row, columns):
 
 def test_there_is_one_start_token_with_or_without_a_template():
     for template, text in ((tiny.TEMPLATE, "<s>u:plum\na:"), (None, "<s>plum")):
-        (problem,) = load([{"prompt": "plum"}], tokenizer=tiny.tokenizer(template)).problems
+        (problem,) = load([{"prompt": "plum"}], tokenizer=tiny.tokenizer(template))
         assert TOKENIZER.decode(problem.tokens) == text
 
 
@@ -92,8 +76,8 @@ def test_there_is_one_start_token_with_or_without_a_template():
         ('{"prompt": "a"}\n{"question": "b"}', "line 2: the column 'prompt' is missing"),
         ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
         ('{"text": "a"}', "line 1: no prompt column .* data.columns.prompt to one of: text"),
-        ('[{"prompt": "a"}, 3]', "row 2: a row must be an object"),
-        ('{"prompt": 3}', "line 1: 'prompt' must be text, or a list of messages"),
+        ('[{"prompt": "a"}, 3]', r"row 2 \(line 1\): a row must be an object"),
+        ('{"prompt": [3]}', "line 1: message 1 of 'prompt' must be an object"),
         ('{"prompt": [{"role": "assistant", "content": "a"}]}', "ends with the assistant's turn"),
         ('{"prompt": "\\ud83d"}', "line 1: .*surrogate"),
         ("\n", "holds no rows"),
@@ -123,8 +107,8 @@ def test_a_bad_source_is_named(tmp_path):
 def test_overlong_prompts_are_dropped_and_counted():
     rows = [{"prompt": "a" * n} for n in (4, 5, 30)]
     loaded = load(rows, room=10)
-    assert (pairs(loaded), loaded.overlong) == ([("aaaa", None)], 2)
-    with pytest.raises(InputError, match="all 3 prompts are too long: the shortest has 10"):
+    assert (pairs(loaded), loaded.events("dropped")["too long"]["rows"]) == ([("aaaa", None)], 2)
+    with pytest.raises(InputError, match=r"all rows .* 3 too long .* 10 tokens where 9 fit"):
         load(rows, room=9)
 
 
@@ -187,5 +171,5 @@ def test_the_order_depends_on_the_seed_and_the_epoch():
 
 def test_a_template_that_prints_the_date_gives_the_same_tokens_every_day():
     tokenizer = tiny.tokenizer("{{ strftime_now('%Y %m %d %H %M %S') }}")
-    (problem,) = load([{"prompt": "a"}], tokenizer=tokenizer).problems
+    (problem,) = load([{"prompt": "a"}], tokenizer=tokenizer)
     assert tokenizer.decode(problem.tokens) == "2026 01 01 00 00 00"

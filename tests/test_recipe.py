@@ -75,7 +75,7 @@ def test_a_task_brings_its_held_out_rows_unless_told_not_to():
         ("model=gpt2", "model: expected a section with keys such as model.name"),
         ("model={}", "model.name: required"),
         ("method={}", "method.name: required"),
-        ("reward=[]", "reward: expected a value that is not empty"),
+        ("reward=[]", "reward: required, but missing"),
         ("precision=fp8", "precision: expected 'fp32', 'bf16', 'bf16-pure' or 'fp16' or 'auto'"),
         ("method.updates=9", "exceeds train.batch_size"),
         ("method.max_rounds=3", "needs method.dynamic_sampling"),

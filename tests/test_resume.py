@@ -17,22 +17,9 @@ import burnish
 from burnish import InputError
 from burnish.runs import RunFolder
 from burnish.training.online import OnlineTrainer
-from tests.running import command, lines, outcome, start
+from tests.running import command, interrupt_at, lines, outcome, start
 
 FIXTURES = Path(__file__).with_name("fixtures")
-
-
-def interrupt_at(monkeypatch, method, step):
-    """A real SIGTERM, as the trainer begins a step or an evaluation."""
-    original = getattr(OnlineTrainer, method)
-
-    def signalling(trainer, now, *arguments):
-        if now == step:
-            monkeypatch.setattr(OnlineTrainer, method, original)
-            signal.raise_signal(signal.SIGTERM)
-        return original(trainer, now, *arguments)
-
-    monkeypatch.setattr(OnlineTrainer, method, signalling)
 
 
 def wait_for(condition, process):
@@ -67,7 +54,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(recipe, monkeypatch, settings):
         "optimizer.schedule=cosine",
     ]
     burnish.train(recipe, [*settings, "output=whole"])
-    interrupt_at(monkeypatch, "step", 8)
+    interrupt_at(monkeypatch, OnlineTrainer, "step", 8)
     with pytest.raises(burnish.Interrupted):
         burnish.train(recipe, settings)
     assert os.listdir("run/checkpoints") == ["step-7"]
@@ -78,7 +65,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(recipe, monkeypatch, settings):
 
 def test_resuming_at_an_epochs_end_runs_the_next_epoch(recipe, monkeypatch):
     settings = ["train.epochs=2", "train.batch_size=4"]
-    interrupt_at(monkeypatch, "step", 4)
+    interrupt_at(monkeypatch, OnlineTrainer, "step", 4)
     with pytest.raises(burnish.Interrupted):
         burnish.train(recipe, settings)
     assert [line["step"] for line in burnish.train(recipe, settings).metrics] == [1, 2, 3, 4, 5, 6]
@@ -90,7 +77,7 @@ def test_resuming_at_an_epochs_end_runs_the_next_epoch(recipe, monkeypatch):
 def test_an_interrupted_evaluation_is_made_up_for(recipe, monkeypatch, step):
     settings = ["data.eval=test.jsonl", "eval.every=2"]
     burnish.train(recipe, [*settings, "output=whole"])
-    interrupt_at(monkeypatch, "evaluate", step)
+    interrupt_at(monkeypatch, OnlineTrainer, "evaluate", step)
     with pytest.raises(burnish.Interrupted):
         burnish.train(recipe, settings)
     burnish.train(recipe, settings)
@@ -294,7 +281,7 @@ def test_a_finished_run_without_checkpoints_is_not_overwritten(recipe):
 
 def test_a_run_counted_in_epochs_is_extended_in_steps(recipe, monkeypatch):
     assert len(burnish.train(recipe, ["train.steps=null"]).metrics) == 5
-    interrupt_at(monkeypatch, "step", 7)
+    interrupt_at(monkeypatch, OnlineTrainer, "step", 7)
     with pytest.raises(burnish.Interrupted):
         burnish.train(recipe, ["train.steps=7"])
     with pytest.raises(InputError, match="run has not finished"):

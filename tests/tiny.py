@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from burnish.model import choose_hardware, load_policy, open_model
-from burnish.recipe.schema import Model
+from burnish.recipe.model import Model
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<unk>"]
 VOCABULARY = [*SPECIAL, *string.digits, *string.ascii_lowercase, *" +?:\nW.,"]
@@ -75,6 +75,10 @@ def save_model(folder, kind="llama", **overrides):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def plain(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
 
 
 def load(folder, precision="fp32", device="cpu", hardware=None, longest=512, **settings):

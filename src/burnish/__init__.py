@@ -6,24 +6,39 @@ from typing import TYPE_CHECKING, Any
 from burnish.errors import BurnishError, InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
+    from burnish.evaluation.conversation import Conversation
     from burnish.recipe import Recipe, load_recipe
-    from burnish.training import RunResult, train
+    from burnish.runs.export import ExportResult, export
+    from burnish.training import PlanReport, RunResult
+    from burnish.training.api import plan, train
 
 __all__ = [
     "BurnishError",
+    "Conversation",
+    "ExportResult",
     "InputError",
     "Interrupted",
+    "PlanReport",
     "Recipe",
     "RunResult",
     "TrainingError",
+    "export",
     "load_recipe",
+    "plan",
     "train",
 ]
 
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "RunResult": "training", "train": "training"}
+_HOMES = {
+    "evaluation.conversation": ("Conversation",),
+    "recipe": ("Recipe", "load_recipe"),
+    "runs.export": ("ExportResult", "export"),
+    "training": ("PlanReport", "RunResult"),
+    "training.api": ("plan", "train"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'burnish' has no attribute {name!r}")
-    return getattr(import_module(f"burnish.{_HOMES[name]}"), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"burnish.{module}"), name)
+    raise AttributeError(f"module 'burnish' has no attribute {name!r}")

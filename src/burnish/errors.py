@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class BurnishError(Exception):
@@ -46,3 +47,8 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def require_extra(package: str, extra: str, key: str) -> None:
+    if find_spec(package) is None:
+        raise InputError(f"{key}: this needs {package}. Run: pip install 'burnish[{extra}]'")

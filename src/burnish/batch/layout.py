@@ -119,6 +119,6 @@ def walk(sequences: Sequence[tuple[int, ...]], share: bool = True) -> Iterator[t
         previous = sequences[index]
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -1,8 +1,11 @@
 """Each command is a thin call of a public function."""
 
+import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -15,6 +18,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+RecipeArgument = Annotated[
+    str, typer.Argument(help="A YAML or JSON file, or a bundled recipe such as quickstart.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, like train.steps=100."),
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Allow the model's own Python code to run.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -35,33 +49,110 @@ def _burnish(
 
 
 @app.command()
-def train(
-    recipe: Annotated[
-        str, typer.Argument(help="A YAML or JSON file, or a bundled recipe such as quickstart.")
-    ],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, like train.steps=100."),
-    ] = None,
-) -> None:
+def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
     """Train a recipe. The same command again resumes it."""
-    with _explaining_failures():
+    with _working("Stopped. The same command resumes from the last checkpoint."):
         checked = burnish.load_recipe(recipe, overrides or ())
-        with redirect_stdout(sys.stderr):  # Standard output is for results, whatever rewards print.
-            result = burnish.train(checked)
+        result = burnish.train(checked)
     print(result.summary())
 
 
+@app.command()
+def plan(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    samples: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 3,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check a recipe and its data, and show what is trained on."""
+    with _working():
+        checked = burnish.load_recipe(recipe, overrides or ())
+        report = burnish.plan(checked, samples=samples)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    print(json.dumps(asdict(report), indent=2) if as_json else report.summary(colour))
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="A run, a checkpoint or a model folder.")],
+    to: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Add the adapter into its base.")] = False,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="int8|int4", help="Merge, and quantise with torchao.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="fp32|bf16|fp16", help="Default: the smallest that loses nothing."),
+    ] = None,
+    push: Annotated[
+        str | None, typer.Option(metavar="OWNER/NAME", help="Also upload to this Hub repository.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Create it public.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Write a run's model to share or serve, with a model card, and check it."""
+    with _working():
+        result = burnish.export(
+            run,
+            to,
+            merge=merge,
+            quantize=quantize,
+            dtype=dtype,
+            push=push,
+            public=public,
+            trust_remote_code=trust_remote_code,
+        )
+    print(result.summary())
+
+
+@app.command()
+def chat(
+    model: Annotated[str, typer.Argument(help="A Hub id, run, checkpoint, model or adapter.")],
+    system: Annotated[str | None, typer.Option(help="Default: the run's own.")] = None,
+    template_arg: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A variable for the template.")
+    ] = None,
+    max_new_tokens: int = 1024,
+    temperature: float = 0.7,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Default: a new one each time.")] = None,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Talk to a model: a message for each line. /new starts again, and Ctrl-D ends."""
+    from burnish.cli.chatting import converse, parse_arguments
+    from burnish.console import Notices
+
+    answers = sys.stdout
+    with _working(), Notices() as notices:
+        conversation = burnish.Conversation(
+            model,
+            system=system,
+            template_args=parse_arguments(template_arg or ()),
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
+        converse(conversation, answers, notices.console)
+
+
 @contextmanager
-def _explaining_failures() -> Iterator[None]:
+def _working(if_stopped: str = "Stopped.") -> Iterator[None]:
+    """Keep standard output for results, whatever libraries and rewards print; explain failures."""
     try:
-        yield
+        with redirect_stdout(sys.stderr):
+            yield
     except burnish.BurnishError as error:
         label = "" if isinstance(error, burnish.Interrupted) else "Error: "
         print(f"{label}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         raise typer.Exit(error.exit_status) from None
     except KeyboardInterrupt:
-        print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
+        print(if_stopped, file=sys.stderr)
         raise typer.Exit(burnish.Interrupted.exit_status) from None
 
 

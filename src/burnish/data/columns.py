@@ -1,90 +1,83 @@
-"""Find the prompt and the reference answer in a row."""
+"""Find a row's columns by what they are for, and read their values as text."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from burnish.errors import InputError, did_you_mean
+from burnish.data.records import BadRow
 
-Prompt = str | list[dict[str, Any]]
-"""Text, or chat messages."""
-
-# In order of preference: verl's, GSM8K's and MATH's names, and common variants.
-_USUAL = {
-    "prompt": ("prompt", "question", "problem"),
-    "answer": (
-        "reward_model.ground_truth",
-        "answer",
-        "ground_truth",
-        "expected_answer",
-        "solution",
-    ),
-}
-_ABSENT = object()
+_SEPARATORS = re.compile(r"[\s_\-\ufeff]+")
 
 
-def find_column(row: Mapping[str, Any], role: str, named: str | None, place: str) -> str | None:
-    """The column that plays `role`, if one does."""
-    if named is None:
-        usual = (name for name in _USUAL[role] if _lookup(row, name) is not _ABSENT)
-        return next(usual, None)
-    if _lookup(row, named) is _ABSENT:
-        raise InputError(
-            f"{place}: there is no column {named!r}, which data.columns.{role} names. "
-            f"{did_you_mean(named, map(str, row))}"
-        )
-    return named
+def plain_name(name: object) -> str:
+    """`Conversation ID`, `conversation_id` and `conversationId` are one name."""
+    return _SEPARATORS.sub("", str(name)).lower()
 
 
-def no_column_error(role: str, row: Mapping[str, Any], place: str) -> InputError:
-    return InputError(
-        f"{place}: no {role} column (looked for {', '.join(_USUAL[role])}). "
-        f"Set data.columns.{role} to one of: {', '.join(map(str, row))}."
-    )
+@lru_cache(maxsize=64)
+def _by_plain_name(keys: tuple[Any, ...]) -> dict[str, Any]:
+    return {plain_name(key): key for key in reversed(keys)}
 
 
-def read_prompt(row: Mapping[str, Any], column: str, place: str) -> Prompt:
-    prompt = _lookup(row, column)
-    if prompt is _ABSENT:
-        raise InputError(f"{place}: the column {column!r} is missing, though the first row has it.")
-    if not prompt or (isinstance(prompt, str) and prompt.isspace()):
-        raise InputError(f"{place}: the prompt in {column!r} is empty. Fill or remove the row.")
-    if isinstance(prompt, str):
-        return prompt
-    if not isinstance(prompt, list) or not all(map(_is_message, prompt)):
-        raise InputError(
-            f"{place}: {column!r} must be text, or a list of messages with a role and text content."
-        )
-    if prompt[-1]["role"] == "assistant":
-        raise InputError(f"{place}: the prompt ends with the assistant's turn. Remove that turn.")
-    return prompt
+@lru_cache(maxsize=256)
+def _plain_path(name: str) -> tuple[str, str, str]:
+    outer, _, inner = name.partition(".")
+    return plain_name(name), outer, inner
 
 
-def read_answer(row: Mapping[str, Any], column: str | None) -> str | None:
-    """The answer as text. None where there is none, or it is neither text nor a number."""
-    answer = _lookup(row, column) if column else None
-    if isinstance(answer, str):
-        return answer.strip() or None
-    if isinstance(answer, int | float | Decimal) and not isinstance(answer, bool):
-        return None if isinstance(answer, float) and not math.isfinite(answer) else str(answer)
-    return None
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(
-        isinstance(message.get(part), str) for part in ("role", "content")
-    )
-
-
-def _lookup(row: Any, name: str) -> Any:
-    """A column by its name in any case, or else by a dotted path into nested objects."""
-    if not isinstance(row, Mapping):
-        return _ABSENT
+def lookup(row: Any, name: str | None) -> Any:
+    """A column by its name in any spelling, or else by a dotted path. None if it is absent."""
+    if name is None or not isinstance(row, Mapping):
+        return None
     if name in row:
         return row[name]
-    for key, value in row.items():
-        if str(key).strip().lower() == name.lower():
-            return value
-    outer, dot, inner = name.partition(".")
-    return _lookup(_lookup(row, outer), inner) if dot else _ABSENT
+    plain, outer, inner = _plain_path(name)
+    if (key := _by_plain_name(tuple(row)).get(plain)) is not None:
+        return row[key]
+    return lookup(lookup(row, outer), inner) if inner else None
+
+
+def has_column(row: Mapping[str, Any], name: str) -> bool:
+    return _plain_path(name)[0] in _by_plain_name(tuple(row)) or lookup(row, name) is not None
+
+
+def first_present(row: Mapping[str, Any], names: Iterable[str]) -> str | None:
+    return next((name for name in names if lookup(row, name) is not None), None)
+
+
+def scalar_text(value: Any) -> str | None:
+    """Text, a number or a truth value, as text. None for anything else."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, str | int | float | Decimal) else None
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # An empty cell, after a trip through pandas.
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def as_text(value: Any, what: str, required: bool = True) -> str:
+    if is_blank(value):
+        if required:
+            raise BadRow(f"{what} is empty or missing")
+        return ""
+    text = scalar_text(value)
+    if text is None:
+        raise BadRow(f"{what} must be text or a number, not {value!r:.60}")
+    return text
+
+
+def as_flag(value: Any, what: str) -> bool:
+    word = "" if is_blank(value) else (scalar_text(value) or "?").strip().lower()
+    if word in ("true", "1", "1.0", "yes", "y", "x"):
+        return True
+    if word in ("false", "0", "0.0", "no", "n", ""):
+        return False
+    raise BadRow(f"{what} must be true or false, not {value!r:.60}")

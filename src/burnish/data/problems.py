@@ -1,26 +1,37 @@
 """Rows as problems: a prompt in token ids, and what rewards need to judge a response."""
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import xxhash
-from jinja2 import TemplateError
 
-from burnish.data.columns import Prompt, find_column, no_column_error, read_answer, read_prompt
-from burnish.data.files import Record
-from burnish.data.sources import Role, read_source
-from burnish.errors import InputError, first_line
-from burnish.recipe.schema import Columns, Rows, Source
+from burnish.data.columns import as_text, first_present, lookup, plain_name, scalar_text
+from burnish.data.messages import as_messages, as_tools, is_chat
+from burnish.data.parts import FACTS, Part, Table, assemble, key_of
+from burnish.data.records import BadRow, Record, Tally
+from burnish.data.screening import Screen
+from burnish.data.sources import find_origin, stable_json
+from burnish.data.tokenising import Encoder
+from burnish.errors import did_you_mean
+from burnish.recipe.data import Columns, Data, Role, Rows, Source
+from burnish.templates import Message
 
+Prompt = str | list[Message]
+"""Text, or chat messages."""
+
+# In order of preference: verl's, GSM8K's and MATH's names, and common variants.
+_PROMPTS = ("prompt", "question", "problem")
+ANSWER_COLUMNS = (
+    "reward_model.ground_truth",
+    "answer",
+    "ground_truth",
+    "expected_answer",
+    "solution",
+)
 _TOKENISED_TOGETHER = 1024
-# Some templates print the date, and a run must repeat and resume on any day.
-_TODAY = datetime(2026, 1, 1)
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,88 +43,76 @@ class Problem:
     place: str
 
 
-@dataclass(frozen=True)
-class ProblemSet:
-    problems: list[Problem]
-    overlong: int
-    """Rows that were dropped because their prompt is too long."""
-    fingerprint: str
-    """Changes with the rows, and with how the tokenizer and its template render them."""
+def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Part[Problem]]:
+    """`room` is the longest prompt that is kept."""
+
+    def prepare(source: Source | Rows, role: Role) -> Table[Problem]:
+        origin, columns = find_origin(source, role), settings.columns_of(source)
+        tally, digest = Tally(settings.skip_bad_rows), xxhash.xxh3_128()
+        screen, kept = Screen(columns, settings.drop_if, tally), []
+        names = filter(None, [*_PROMPTS, *ANSWER_COLUMNS, columns.prompt, columns.answer])
+        for stream in origin.streams({*map(plain_name, names)}):
+            for problem in _problems(screen.filter(stream), columns, encoder, tally):
+                digest.update(stable_json([problem.row, problem.tokens]))
+                if (length := len(problem.tokens)) > room:
+                    fit = f"where {room} fit beside sampling.max_new_tokens"
+                    tally.count(
+                        "dropped", "too long", f"{problem.place}, with {length} tokens {fit}"
+                    )
+                else:
+                    kept.append(problem)
+        screen.check_columns_were_seen(origin.name)
+        facts = np.array([_facts(problem) for problem in kept], FACTS)
+        flags = sorted(screen.flags_seen)
+        return Table(origin.name, kept.__getitem__, facts, tally, digest.hexdigest(), flags)
+
+    return assemble(settings, prepare)
 
 
-def load_problems(
-    source: Source | Rows, role: Role, columns: Columns, tokenizer: Any, longest_prompt: int
-) -> ProblemSet:
-    problems, overlong, digest = [], [], xxhash.xxh3_128()
-    for problem in _problems(read_source(source, role), columns, tokenizer):
-        digest.update(json.dumps([problem.row, problem.tokens], default=_stable_text).encode())
-        if len(problem.tokens) > longest_prompt:
-            overlong.append(len(problem.tokens))
-        else:
-            problems.append(problem)
-    if overlong and not problems:
-        raise InputError(
-            f"data.{role}: all {len(overlong)} prompts are too long: the shortest has "
-            f"{min(overlong)} tokens, and there is room for {longest_prompt}. "
-            "Raise train.max_length or lower sampling.max_new_tokens."
-        )
-    if not problems:
-        name = "the list" if isinstance(source, Rows) else source.path
-        raise InputError(f"data.{role}: {name} holds no rows.")
-    return ProblemSet(problems, len(overlong), digest.hexdigest())
+def _facts(problem: Problem) -> tuple[int, int, int, int]:
+    prompt, length = problem.prompt, len(problem.tokens)
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    return key_of(stable_json(texts)), length, 0, length
 
 
-def _stable_text(value: Any) -> str:
-    """An object's default text holds its address, which would change the fingerprint each time."""
-    return type(value).__name__ if " at 0x" in str(value) else str(value)
-
-
-def _problems(records: Iterator[Record], columns: Columns, tokenizer: Any) -> Iterator[Problem]:
-    prompt_column = answer_column = None
+def _problems(
+    records: Iterator[Record], named: Columns, encoder: Encoder, tally: Tally
+) -> Iterator[Problem]:
+    prompt_column, answer_column = named.prompt, named.answer
     while chunk := list(islice(records, _TOKENISED_TOGETHER)):
+        rendered = []
         for place, row in chunk:
-            if not isinstance(row, Mapping):
-                raise InputError(f'{place}: a row must be an object, like {{"prompt": "..."}}.')
-        if prompt_column is None:
-            place, first = chunk[0]
-            prompt_column = find_column(first, "prompt", columns.prompt, place)
-            answer_column = find_column(first, "answer", columns.answer, place)
-            if prompt_column is None:
-                raise no_column_error("prompt", first, place)
-        prompts = [read_prompt(row, prompt_column, place) for place, row in chunk]
-        encoded = _encode(prompts, [place for place, _ in chunk], tokenizer)
-        for (place, row), prompt, tokens in zip(chunk, prompts, encoded, strict=True):
-            if not tokens:
-                raise InputError(f"{place}: the tokenizer makes no tokens of this prompt.")
-            yield Problem(prompt, tuple(tokens), read_answer(row, answer_column), row, place)
+            prompt_column = prompt_column or first_present(row, _PROMPTS)
+            answer_column = answer_column or first_present(row, ANSWER_COLUMNS)
+            with tally.reading(place):
+                prompt = _read_prompt(row, prompt_column)
+                rendering = encoder.renderer.prompt(prompt, as_tools(row.get("tools"), "'tools'"))
+                answer = (scalar_text(lookup(row, answer_column)) or "").strip() or None
+                rendered.append((rendering, prompt, answer, row, place))
+                columns = ", ".join(filter(None, [prompt_column, answer_column]))
+                tally.count("format", f"prompt ({columns})", place)
+        encoded = encoder.encode([item[0].passages[0] for item in rendered], close=False)
+        for tokens, (rendering, prompt, answer, row, place) in zip(encoded, rendered, strict=True):
+            with tally.reading(place):
+                if isinstance(tokens, BadRow):
+                    raise tokens
+                for note in rendering.notes:
+                    tally.count("noted", note, place)
+                yield Problem(prompt, tuple(tokens.ids), answer, row, place)
 
 
-def _encode(prompts: Sequence[Prompt], places: Sequence[str], tokenizer: Any) -> list[list[int]]:
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-    template = _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
-    texts = [_render(*pair, tokenizer, template) for pair in zip(prompts, places, strict=True)]
-    # A template writes its own special tokens, and adding them again would double the first.
-    return tokenizer(texts, add_special_tokens=not template, verbose=False).input_ids
-
-
-def _render(prompt: Prompt, place: str, tokenizer: Any, template: str) -> str:
-    if template:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        try:
-            prompt = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, chat_template=template
-            )
-        except TemplateError as error:
-            raise InputError(
-                f"{place}: the chat template refuses it: {first_line(error)}."
-            ) from None
-    if not isinstance(prompt, str):
-        raise InputError(
-            f"{place}: the prompt is a chat, but the tokenizer has no chat template. "
-            "Use text prompts, or set model.tokenizer to one that has a template."
+def _read_prompt(row: Mapping[str, Any], column: str | None) -> Prompt:
+    if column is None:
+        raise BadRow(
+            f"no prompt column (looked for {', '.join(_PROMPTS)}). "
+            f"Set data.columns.prompt to one of: {', '.join(map(str, row))}"
         )
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{place}: the prompt holds half of a Unicode surrogate pair.") from None
-    return prompt
+    value = lookup(row, column)
+    if value is None:
+        raise BadRow(f"the column {column!r} is missing. {did_you_mean(column, map(str, row))}")
+    if not is_chat(value):
+        return as_text(value, f"the prompt in {column!r}")
+    messages = as_messages(value, repr(column))
+    if messages[-1]["role"] == "assistant":
+        raise BadRow("the prompt ends with the assistant's turn. Remove that turn")
+    return messages

@@ -1,51 +1,100 @@
 """Find the rows that a recipe's data source names."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from burnish.data.files import READERS, Record, read_file
+import xxhash
+
+from burnish.data.download import download
+from burnish.data.files import SUFFIXES, read_file, suffix_of
+from burnish.data.files.arrow import numbered
+from burnish.data.records import Record
 from burnish.data.tasks import TASKS
 from burnish.errors import InputError, did_you_mean, first_line
-from burnish.recipe.schema import TASK_PREFIX, Rows, Source
-
-Role = Literal["train", "eval"]
+from burnish.recipe.data import TASK_PREFIX, Role, Rows, Source
 
 _SPLITS: dict[Role, tuple[str, ...]] = {
     "train": ("train",),
     "eval": ("validation", "valid", "val", "dev", "eval", "test"),
+    "test": ("test",),
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = {*READERS, ".csv", ".tsv", ".txt", ".gz"}
+_FILE_SUFFIXES = {*SUFFIXES, ".txt", ".xlsx"}
+_NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
-def read_source(source: Source | Rows, role: Role) -> Iterator[Record]:
+@dataclass(frozen=True)
+class Origin:
+    """Rows that can be read more than once: from files, or else from a sequence."""
+
+    name: str
+    files: tuple[Path, ...] = ()
+    rows: Iterable[Any] = ()
+
+    def streams(self, names: Collection[str] = ()) -> list[Iterator[Record]]:
+        """One for each file, since each may have columns of its own."""
+        return [read_file(file, names) for file in self.files] or [numbered(self.name, self.rows)]
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128(repr((self.name, self.files)).encode(errors="replace"))
+        for path in self.files:
+            try:
+                with path.open("rb") as file:
+                    while block := file.read(2**20):
+                        digest.update(block)
+            except OSError as error:
+                raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+        for row in self.rows:
+            digest.update(stable_json(row))
+        return digest.hexdigest()
+
+
+def stable_json(value: Any) -> bytes:
+    def as_text(item: Any) -> str:
+        """An object's default text holds its address, which changes from run to run."""
+        return type(item).__name__ if " at 0x" in str(item) else str(item)
+
+    return json.dumps(value, default=as_text).encode()
+
+
+def is_hub_id(name: str) -> bool:
+    path = Path(name)
+    return (
+        bool(_HUB_ID.fullmatch(name))
+        and suffix_of(path) not in _FILE_SUFFIXES
+        and not path.exists()
+    )
+
+
+def find_origin(source: Source | Rows, role: Role) -> Origin:
     key = f"data.{role}"
     if isinstance(source, Rows):
-        return _numbered(key, source.rows)
+        return Origin(key, rows=source.rows)
     path = Path(source.path).expanduser()
-    on_hub = _HUB_ID.fullmatch(source.path) and path.suffix.lower() not in _FILE_SUFFIXES
-    if on_hub and not path.exists():
+    if is_hub_id(source.path):
         return _from_hub(source, role)
     if source.config:
         raise InputError(f"{key}.config: only a Hub dataset has configurations. Remove it.")
     if source.path.startswith(TASK_PREFIX):
         return _from_task(source, role)
+    if source.path.startswith(("http://", "https://")):
+        path = download(source.path, key)
     if path.is_dir():
-        return (record for file in _files_in(path, source, role) for record in read_file(file))
+        return _from_folder(path, source, role)
     if not path.exists():
         raise InputError(
             f"{key}: there is no file or folder {source.path}. Paths start from {Path.cwd()}; "
             "a Hub id looks like openai/gsm8k."
         )
+    if not path.is_file():
+        raise InputError(f"{key}: {source.path} is a pipe or a device. Save its rows to a file.")
     if source.split:
         raise InputError(f"{key}.split: a single file has no splits. Remove it.")
-    return read_file(path)
-
-
-def _numbered(origin: str, rows: Iterable[Any]) -> Iterator[Record]:
-    return (Record(f"{origin}, row {number}", row) for number, row in enumerate(rows, start=1))
+    return Origin(source.path, (path,))
 
 
 def _choose_split(available: Iterable[str], source: Source, role: Role) -> str:
@@ -59,33 +108,48 @@ def _choose_split(available: Iterable[str], source: Source, role: Role) -> str:
     )
 
 
-def _from_task(source: Source, role: Role) -> Iterator[Record]:
+def _from_task(source: Source, role: Role) -> Origin:
     name = source.path.removeprefix(TASK_PREFIX)
     if name not in TASKS:
         raise InputError(f"data.{role}: there is no task {name!r}. {did_you_mean(name, TASKS)}")
     held_out = _choose_split(("train", "test"), source, role) == "test"
-    return _numbered(source.path, TASKS[name](held_out))
+    return Origin(source.path, rows=TASKS[name](held_out))
 
 
-def _files_in(folder: Path, source: Source, role: Role) -> list[Path]:
+def _from_folder(folder: Path, source: Source, role: Role) -> Origin:
     """The files of one split, where their names speak of splits; otherwise all of them."""
-    names = sorted(file.relative_to(folder) for file in folder.rglob("*"))
+    if any((folder / name).exists() for name in _NOT_ROWS) and any(folder.rglob("*.arrow")):
+        return _from_saved_dataset(folder, source, role)
+    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
     words = {
         folder / name: set(re.split(r"[^a-z0-9]+", str(name).lower()))
         for name in names
-        if name.suffix.lower() in READERS and not any(part[0] == "." for part in name.parts)
+        if suffix_of(name) in SUFFIXES
+        and name.name not in _NOT_ROWS
+        and not any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts)
     }
     if not words:
-        raise InputError(f"data.{role}: {folder} holds no {', '.join(READERS)} files.")
+        raise InputError(f"data.{role}: {folder} holds no {', '.join(SUFFIXES)} files.")
     known = {*_SPLITS["train"], *_SPLITS["eval"], source.split}
     splits = {word for found in words.values() for word in found if word in known}
     if not splits and not source.split:
-        return list(words)
+        return Origin(source.path, tuple(words))
     split = _choose_split(splits, source, role)
-    return [file for file, found in words.items() if split in found]
+    return Origin(source.path, tuple(file for file, found in words.items() if split in found))
 
 
-def _from_hub(source: Source, role: Role) -> Iterator[Record]:
+def _from_saved_dataset(folder: Path, source: Source, role: Role) -> Origin:
+    import datasets
+
+    saved = datasets.load_from_disk(str(folder))
+    if isinstance(saved, dict):
+        return Origin(source.path, rows=saved[_choose_split(saved, source, role)])
+    if source.split:
+        raise InputError(f"data.{role}.split: {source.path} has no splits. Remove it.")
+    return Origin(source.path, rows=saved)
+
+
+def _from_hub(source: Source, role: Role) -> Origin:
     import datasets
 
     try:
@@ -101,4 +165,4 @@ def _from_hub(source: Source, role: Role) -> Iterator[Record]:
             f"data.{role}: {source.path} is not a local path, and could not be loaded from the "
             f"Hub: {' '.join(str(error).split())[:400] or first_line(error)}"
         ) from None
-    return _numbered(source.path, splits[_choose_split(splits, source, role)])
+    return Origin(source.path, rows=splits[_choose_split(splits, source, role)])

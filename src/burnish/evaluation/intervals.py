@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from scipy.special import stdtrit
@@ -43,6 +43,14 @@ def mean_estimate(scores: Sequence[float]) -> Estimate:
         return Estimate(mean, -math.inf, math.inf)
     margin = float(stdtrit(count - 1, _QUANTILE)) * statistics.stdev(scores) / math.sqrt(count)
     return Estimate(mean, mean - margin, mean + margin)
+
+
+def ratio_estimate(totals: Sequence[float], counts: Sequence[int]) -> Estimate:
+    """A mean over tokens, given each row's total and count, with an interval over rows."""
+    ratio, usual = math.fsum(totals) / sum(counts), statistics.fmean(counts)
+    # To first order, the ratio varies as the mean of these does.
+    influences = [ratio + (t - ratio * n) / usual for t, n in zip(totals, counts, strict=True)]
+    return replace(mean_estimate(influences), value=ratio)
 
 
 def share_estimate(shares: Sequence[float]) -> Estimate:

@@ -17,9 +17,10 @@ from burnish.errors import InputError
 from burnish.learner.gradients import Gradients
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
-from burnish.model import Policy
+from burnish.model import ModelSource, Policy
+from burnish.model.loading import load_weights
 from burnish.model.process import seeded
-from burnish.objectives import Objective
+from burnish.objectives import Objective, PairLoss
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
 
@@ -116,10 +117,14 @@ class Learner:
         for part in split_episodes(episodes, self._micro_batch_tokens, share):
             check()
             batch = build_batch(part, policy.hardware.device, share)
-            logprobs, loss = policy(batch, temperature, lambda *inputs: objective(*inputs) * scale)
+            if isinstance(objective, PairLoss):
+                logprobs = policy(batch, temperature).logprobs
+                loss = objective(logprobs, batch.targets.values) * scale
+            else:
+                logprobs, loss = policy(batch, temperature, lambda *args: objective(*args) * scale)
             loss.backward()
             losses.append(loss.detach())
-            seen.append({**batch.targets.values, "logprob": logprobs})
+            seen.append({**batch.targets.values, "logprob": logprobs.detach()})
         if not seen:
             return Update(0.0, 0.0)
         values = {name: torch.cat([part[name] for part in seen]) for name in seen[0]}
@@ -137,6 +142,14 @@ class Learner:
         finally:
             for name, data in rounded.items():
                 parameters[name].data = data
+
+    @torch.no_grad()
+    def restore_weights(self, checkpoint: ModelSource) -> None:
+        """Take on earlier weights, to be scored and saved. The optimizer's state stays behind."""
+        with self.exact_weights() as policy:
+            load_weights(policy, checkpoint)
+        for name, master in self.optimizer.masters.items():
+            self.optimizer.parameters[name].copy_(master)
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the optimizer's tensors, and return the rest of what `load` needs."""

@@ -1,9 +1,9 @@
 """Stock transformers models, loaded, adapted and run on flat batches."""
 
 from burnish.model.hardware import Hardware, choose_hardware
-from burnish.model.loading import load_policy
+from burnish.model.loading import load_frozen, load_policy
 from burnish.model.policy import Policy, Scores
-from burnish.model.source import ModelSource, open_model
+from burnish.model.source import ModelSource, open_model, open_trained
 
 __all__ = [
     "Hardware",
@@ -11,6 +11,8 @@ __all__ = [
     "Policy",
     "Scores",
     "choose_hardware",
+    "load_frozen",
     "load_policy",
     "open_model",
+    "open_trained",
 ]

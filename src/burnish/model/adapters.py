@@ -1,55 +1,111 @@
-"""LoRA adapters, in PEFT's modules and format."""
+"""LoRA adapters, in PEFT's modules and format.
+
+PEFT takes a second to import, which a run without adapters need not pay.
+"""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError, did_you_mean
-from burnish.model.linear import is_linear
+from burnish.model.locating import Location
 from burnish.model.source import ModelSource
-from burnish.recipe.schema import Lora
+from burnish.model.token_rows import rows_to_train
+from burnish.recipe.model import Lora
 
 _ALL_LINEAR = "all-linear"
 
 
-def adapt(model: Any, source: ModelSource) -> nn.Module:
-    """Continue the source's adapter, start a new one, or merge it to train all weights."""
-    lora, stored = source.settings.lora, source.adapter
-    if lora is None and stored is None:
-        return model
-    # PEFT takes a second to import, which a run without adapters need not pay.
-    from peft import LoraConfig, PeftModel, get_peft_model
+def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
+    from peft import LoraConfig, get_peft_model
 
-    with warnings.catch_warnings():
-        # It remarks on tied heads and on GPT-2's transposed layers, and handles both.
-        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out).*")
-        if stored is None:
-            assert lora is not None
-            config = LoraConfig(
-                task_type="CAUSAL_LM",
-                r=lora.rank,
-                lora_alpha=lora.alpha,  # type: ignore[arg-type]
-                lora_dropout=lora.dropout,
-                target_modules=_targets(model, lora),
-            )
-            return get_peft_model(model, config)
-        if lora is not None:
-            _check_same_layers(
-                model, lora, LoraConfig.from_pretrained(stored.name, **stored.arguments)
-            )
+    targets, rows = _targets(model, lora), rows_to_train(model, source)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if rows and any(_matches(name, targets) for name, m in model.named_modules() if m in ends):
+        raise InputError(
+            "model.lora.target_modules: the embedding and the head cannot have an adapter while "
+            "rows of theirs are trained. Leave them out, or train all weights."
+        )
+    config = LoraConfig(
+        task_type="SEQ_CLS" if source.scalar else "CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=targets,
+        bias=lora.bias,
+        use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        trainable_token_indices=rows,
+    )
+    with _without_remarks():
+        adapted = get_peft_model(model, config)
+    trained = (name for name, p in adapted.named_parameters() if p.requires_grad)
+    if lora.bias != "none" and not any(name.endswith(".bias") for name in trained):
+        raise InputError("model.lora.bias: the model has no such biases to train. Remove it.")
+    return adapted
+
+
+def stored_adapter(model: Any, stored: Location, lora: Lora | None) -> Any:
+    """The model with the adapter, whose weights are as exact as they were saved."""
+    from peft import LoraConfig, PeftModel
+
+    if lora is not None:
+        _check_same_layers(model, lora, LoraConfig.from_pretrained(stored.name, **stored.arguments))
+    with _without_remarks():
         adapted = PeftModel.from_pretrained(
             model, stored.name, is_trainable=True, **stored.arguments
         )
-    return adapted if lora else adapted.merge_and_unload().requires_grad_(True)
+    # PEFT has rounded whatever belongs to the base, such as biases, to the base's dtype.
+    for parameter in (p for p in adapted.parameters() if p.requires_grad):
+        parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
+    load_adapter_weights(adapted, stored)
+    return adapted
+
+
+def load_adapter_weights(adapted: Any, stored: Location) -> None:
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    set_peft_model_state_dict(adapted, load_peft_weights(stored.name, "cpu", **stored.arguments))
+
+
+def merged(adapted: Any) -> Any:
+    """The stock model with the adapter added in. Its weights should be fp32, to hold the sum."""
+    stock = adapted.get_base_model()
+    ends = stock.get_input_embeddings(), stock.get_output_embeddings()
+    embedding, head = (getattr(end, "base_layer", end) for end in ends)
+    # An adapter on one end of a tied weight must not reach the other.
+    if head is not None and (embedding, head) != ends and head.weight is embedding.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        stock.config.tie_word_embeddings = stock.config.get_text_config().tie_word_embeddings = (
+            False
+        )
+        stock.all_tied_weights_keys = {}
+    with _without_remarks():
+        return adapted.merge_and_unload()
+
+
+@contextmanager
+def _without_remarks() -> Iterator[None]:
+    with warnings.catch_warnings():
+        # PEFT remarks on tied heads and on GPT-2's transposed layers, and both are handled.
+        warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out).*")
+        yield
 
 
 def _targets(model: Any, lora: Lora) -> list[str]:
-    head = model.get_output_embeddings()
-    modules = {
-        n: m for n, m in model.named_modules() if is_linear(m) or isinstance(m, nn.Embedding)
+    heads = model.get_output_embeddings(), getattr(model, "score", None)
+    kinds = nn.Linear | Conv1D | nn.Embedding
+    modules = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
+    linear = {
+        name.rpartition(".")[2]
+        for name, module in modules.items()
+        if not isinstance(module, nn.Embedding) and module not in heads
     }
-    linear = {n.rpartition(".")[2] for n, m in modules.items() if is_linear(m) and m is not head}
     targets = set(lora.target_modules) - {_ALL_LINEAR}
     for target in sorted(targets):
         if not any(_matches(name, [target]) for name in modules):

@@ -62,7 +62,7 @@ def choose_hardware(
     }
     if device == "auto":
         device = next(name for name, present in available.items() if present)
-    if not available[device]:
+    if not available.get(device):
         raise InputError(f"device: torch finds no {device} device here. Use device=auto.")
     if precision == "auto":
         precision = "bf16" if _is_native(torch.bfloat16, device) else "fp32"

@@ -1,20 +1,35 @@
 """Load a model's weights and make a policy of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.utils import logging as transformers_logging
 
 from burnish.errors import InputError
-from burnish.model.adapters import adapt
-from burnish.model.configuring import fix_rope, without_noise
-from burnish.model.hardware import Hardware
+from burnish.model import nf4
+from burnish.model.adapters import load_adapter_weights, merged, new_adapter, stored_adapter
+from burnish.model.configuring import context_length, fix_rope, without_noise
+from burnish.model.dropout import add_dropout
+from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.linear import route_linears
+from burnish.model.locating import reading_model
 from burnish.model.policy import Policy
 from burnish.model.probing import enable_shortcuts
 from burnish.model.process import seeded
-from burnish.model.source import ModelSource, reading_model
+from burnish.model.source import ModelSource
+from burnish.model.token_rows import add_rows, speed_up_trained_rows
+from burnish.recipe.schema import Precision
+
+_CPU = torch.device("cpu")
+_SCORE = "score.weight"
+_WITHOUT_MASTERS: dict[torch.dtype, Precision] = {
+    torch.bfloat16: "bf16-pure",
+    torch.float16: "fp16",
+}
 
 
 def load_policy(
@@ -22,56 +37,143 @@ def load_policy(
 ) -> tuple[Policy, dict[str, Tensor]]:
     """The policy in the hardware's dtype, and the fp32 masters of its trainable weights, if any.
 
-    `longest` is the longest sequence that it will meet; `seed` initialises a new adapter.
+    `longest` is the longest sequence that it will meet; `seed` initialises new weights.
     """
     keeps_masters = hardware.precision in ("bf16", "fp16")
-    trains_base = source.settings.lora is None
-    wide = trains_base and (keeps_masters or source.adapter is not None)
-    with reading_model(source.settings.name), seeded(seed, torch.device("cpu")):
-        model = adapt(_load_stock(source, torch.float32 if wide else hardware.dtype), source)
+    with reading_model(source.settings.name), seeded(seed, _CPU):
+        model = _trainable(source, torch.float32 if keeps_masters else hardware.dtype, hardware)
     policy = Policy(model, hardware)
-    masters = {}
-    for name, parameter in policy.named_parameters():
-        if keeps_masters and parameter.requires_grad:
-            masters[name] = parameter.detach().to(hardware.device, torch.float32, copy=True)
-        # Always a copy: weights mapped from a file are aligned by chance, and BLAS rounds
-        # differently for different alignments.
-        parameter.data = parameter.data.to(hardware.device, hardware.dtype, copy=True)
-    prepare(policy.to(hardware.device), longest)
+    masters = {
+        name: parameter.detach().to(hardware.device, torch.float32, copy=True)
+        for name, parameter in policy.named_parameters()
+        if keeps_masters and parameter.requires_grad
+    }
+    _place(policy, longest)
+    add_dropout(policy, source.settings.dropout)
     return policy, masters
+
+
+def load_frozen(source: ModelSource, device: str) -> Policy:
+    """A policy that is only run, in the dtype that it was trained in."""
+    hardware = choose_hardware(device, _WITHOUT_MASTERS.get(source.trained_dtype, "fp32"))
+    with reading_model(source.settings.name):
+        policy = Policy(_trainable(source, hardware.dtype, hardware), hardware)
+    config = source.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    _place(policy, rope.get("original_max_position_embeddings") or context_length(config) or 1)
+    return policy.requires_grad_(False)
+
+
+def load_plain(source: ModelSource) -> Any:
+    """A transformers or PEFT model on the CPU, in fp32, with the values it was trained with."""
+    with reading_model(source.settings.name):
+        model = _load_stock(source, source.trained_dtype, _CPU)
+        if source.settings.quantization == "nf4":
+            nf4.unpack(model)
+        if source.adapter:
+            model = stored_adapter(model, source.adapter, None)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(source.trained_dtype).float()
+    return model.eval()
+
+
+@torch.no_grad()
+def load_weights(policy: Policy, source: ModelSource) -> None:
+    """Overwrite a policy's trainable weights with those of one of its checkpoints."""
+    if source.adapter:
+        load_adapter_weights(policy.model, source.adapter)
+        return
+    saved = dict(_load_stock(source, next(policy.parameters()).dtype, _CPU).named_parameters())
+    for name, parameter in policy.stock.named_parameters():
+        parameter.copy_(saved[name])
 
 
 def prepare(policy: Policy, longest: int) -> None:
     """Put a policy whose weights are in place onto the tuned path."""
     policy.eval()
     fix_rope(policy, longest, policy.hardware.device)
+    speed_up_trained_rows(policy)
     if policy.hardware.device.type == "cpu":
         route_linears(policy, policy.hardware.products)
     enable_shortcuts(policy)
 
 
-def _load_stock(source: ModelSource, dtype: torch.dtype) -> Any:
-    settings = source.settings
+def _place(policy: Policy, longest: int) -> None:
+    hardware = policy.hardware
+    for parameter in (p for p in policy.parameters() if not nf4.is_packed(p)):
+        # Always a copy: weights mapped from a file are aligned by chance, and BLAS rounds
+        # differently for different alignments.
+        parameter.data = parameter.data.to(hardware.device, hardware.dtype, copy=True)
+    prepare(policy.to(hardware.device), longest)
+
+
+def _trainable(source: ModelSource, exact: torch.dtype, hardware: Hardware) -> nn.Module:
+    """Start an adapter, continue one, or train all weights, with any adapter merged in."""
+    lora = source.settings.lora
+    if lora is None:
+        if source.adapter:
+            return merged(load_plain(source)).requires_grad_(True)
+        return _load_stock(source, exact, hardware.device)
+    model = _load_stock(source, hardware.dtype, hardware.device)
+    if source.adapter:
+        return stored_adapter(model, source.adapter, lora)
+    return new_adapter(model, source, lora)
+
+
+def _load_stock(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+    """On the CPU, except that quantised weights go straight to the device."""
+    settings, packed = source.settings, source.settings.quantization == "nf4"
+    if settings.lora or source.adapter:
+        nf4.import_bitsandbytes()
     config = without_noise(source.config, settings.config)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        source.base.name,
-        config=config,
-        dtype=dtype,
-        attn_implementation="eager" if capped else None,  # SDPA would ignore the cap.
-        # Otherwise, if `kernels` is installed, layers are swapped for code fetched from the Hub.
-        use_kernels=False,
-        trust_remote_code=settings.trust_remote_code,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-        **source.base.arguments,
-    )
+    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
+    with _without_load_report():
+        loaded: Any = kind.from_pretrained(
+            source.base.name,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,  # SDPA would ignore the cap.
+            # Otherwise, if `kernels` is installed, layers are swapped for code from the Hub.
+            use_kernels=False,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **(nf4.loading_arguments(dtype, device) if packed else {}),
+            **source.base.arguments,
+        )
     model, report = loaded
-    absent = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-    if absent:
+    absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    if source.scalar:
+        _start_score(model, new=_SCORE in absent)
+    if absent := absent - {_SCORE}:
         key = "model.config" if settings.config else "model.name"
         raise InputError(
-            f"{key}: {len(absent)} weights that the config calls for, such as {absent[0]}, are "
+            f"{key}: {len(absent)} weights that the config calls for, such as {min(absent)}, are "
             f"missing from {source.base.name} or have another shape there."
         )
+    if packed:
+        nf4.keep_trainable(model)
+    add_rows(model, source)
     return model
+
+
+def _start_score(model: Any, new: bool) -> None:
+    if not isinstance(getattr(model, "score", None), nn.Linear):
+        raise InputError(
+            f"model.name: {type(model).__name__} has a head that Burnish does not know."
+        )
+    if new:  # Small, so that the first scores are all near zero.
+        width = model.score.in_features
+        model.score.weight.data.copy_(torch.randn(1, width) / (width + 1))
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """What is missing is our error to report, and a new or unused head is no news."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)

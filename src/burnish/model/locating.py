@@ -1,5 +1,7 @@
 """Find a model or tokenizer: in a folder, on the Hub, or in the Hub's cache."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ import xxhash
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from burnish.errors import InputError, first_line
+from burnish.errors import BurnishError, InputError, first_line
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 256, 2**14
@@ -27,6 +29,15 @@ class Location:
     def arguments(self) -> dict[str, Any]:
         """For `from_pretrained`."""
         return {"revision": self.commit, "local_files_only": self.offline}
+
+    def file(self, name: str) -> Path | None:
+        """The local copy of one of its files, if it has that."""
+        if not self.commit:
+            return path if (path := self.marker.with_name(name)).exists() else None
+        try:
+            return Path(hf_hub_download(self.name, name, **self.arguments))
+        except hub_errors.EntryNotFoundError:
+            return None
 
     def fingerprint(self) -> str:
         """The Hub commit, or a hash of the folder's config and of samples of its weights."""
@@ -65,6 +76,24 @@ def locate(name: str, revision: str | None, markers: tuple[str, ...], key: str) 
         except (OSError, ValueError):
             continue
     raise InputError(f"{key}: {_explain(failure, name, revision, markers[0])}")
+
+
+@contextmanager
+def reading_model(name: str, key: str = "model.name") -> Iterator[None]:
+    """Report a model's unreadable files as the user's input that they are."""
+    try:
+        yield
+    except (BurnishError, MemoryError):
+        raise
+    except Exception as error:  # Damaged files surface as many types, some of them bare.
+        if "out of memory" in str(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{key}: {name} needs its own Python code to run. "
+                "If you trust that code, set model.trust_remote_code=true."
+            ) from None
+        raise InputError(f"{key}: {name} cannot be loaded: {first_line(error)}.") from error
 
 
 def _in_folder(folder: Path, markers: tuple[str, ...], key: str) -> Location:

@@ -17,18 +17,21 @@ _CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
 class Scores(NamedTuple):
     logprobs: Tensor
-    """One for each of the batch's targets, over the full vocabulary, after temperature."""
+    """One for each target, over the full vocabulary, after temperature. Or a scalar score."""
     loss: Tensor | None = None
 
 
 class Policy(nn.Module):
     def __init__(self, model: nn.Module, hardware: Hardware) -> None:
-        """`model` is a transformers causal language model, or a PEFT model around one."""
+        """`model` is a transformers causal or reward model, or a PEFT model around one."""
         super().__init__()
         self.model = model
         self.hardware = hardware
         self.packs = False
         """Whether sequences may share a row. If not, each gets a forward pass of its own."""
+        self.attention_dropout = 0.0
+        self.scalar = self.stock.get_output_embeddings() is None
+        """Whether the head gives one score for each position, rather than logits."""
         self.config = config = self.stock.config.get_text_config()
         self.vocabulary_size: int = self.stock.get_input_embeddings().weight.shape[0]
         self.width: int = self.stock.get_input_embeddings().weight.shape[1]
@@ -52,6 +55,9 @@ class Policy(nn.Module):
         objective: Callable[[Tensor, Mapping[str, Tensor]], Tensor] | None = None,
     ) -> Scores:
         """Score a batch. Given an objective, the gradient flows from the loss: see `one_pass`."""
+        if self.scalar:
+            hidden = self.read(batch.tree).index_select(0, batch.targets.position)
+            return Scores(self.stock.score(hidden).float()[:, 0])
         positions, chunks = plan_chunks(batch.targets, self.chunk_rows)
         hidden = self.read(batch.tree).index_select(0, positions)
         logits_of = partial(self.logits, temperature=temperature)
@@ -65,7 +71,10 @@ class Policy(nn.Module):
         tokens = torch.from_numpy(tree.tokens).to(self.hardware.device)
         if self.packs:
             positions = torch.from_numpy(tree.positions).to(self.hardware.device)
-            return self.hidden(tokens, positions, attend or TreeAttention(tree, self.hardware))
+            attend = attend or TreeAttention(
+                tree, self.hardware, self.attention_dropout * self.training
+            )
+            return self.hidden(tokens, positions, attend)
         if any(segment.parent >= 0 for segment in tree.segments):
             raise ValueError("this model cannot share prefixes; build its batches with share=False")
         rows = [tokens[None, segment.start : segment.stop] for segment in tree.segments]

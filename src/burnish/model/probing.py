@@ -58,8 +58,10 @@ class _Probe:
         for sequence, path in zip(sequences, self._tree.paths, strict=True):
             tokens = torch.tensor([sequence], device=device)
             with self._watching(partial(self._record, path)):
-                logits = policy.stock(tokens, use_cache=False).logits[0]
-        hidden = policy.stock.base_model(tokens, use_cache=False)[0][0]
+                hidden = policy.stock.base_model(tokens, use_cache=False)[0][0]
+        if policy.scalar:
+            return
+        logits = policy.stock(tokens, use_cache=False).logits[0]
         if _differ(policy.logits(hidden), logits, hidden.dtype):
             raise InputError(
                 f"model.name: {policy.config.model_type} models transform their logits in a way "

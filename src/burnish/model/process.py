@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import psutil
 import torch
 import torch.utils.deterministic
+from transformers.utils import logging as transformers_logging
 
 # glibc's parameter numbers for mallopt, and its defaults.
 _TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
@@ -76,3 +77,15 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng(devices, device_type=device.type):
         torch.manual_seed(seed)
         yield
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws a bar for every load and save, which would tear ours apart."""
+    previous = transformers_logging.set_tqdm_hook(
+        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

@@ -1,4 +1,4 @@
-"""Write a policy as a folder that plain transformers, or PEFT, loads."""
+"""Write a model as a folder that plain transformers, or PEFT, loads."""
 
 import copy
 import json
@@ -14,34 +14,51 @@ from burnish.model.source import BASE_FILE, ModelSource
 
 def save_policy(policy: Policy, source: ModelSource, folder: Path) -> None:
     """The weights are written in the dtype that they have now."""
-    source.tokenizer.save_pretrained(folder)
+    dtype = policy.hardware.dtype
     if policy.model is policy.stock:
-        _save_whole(policy.stock, policy.hardware.dtype, source, folder)
+        save_whole(policy.stock, dtype, source, folder)
         return
     adapted: Any = policy.model
     adapted.active_peft_config.base_model_name_or_path = source.base.name
     adapted.active_peft_config.revision = source.base.commit
     adapted.save_pretrained(folder, save_embedding_layers=False)
-    base = {"fingerprint": source.base.fingerprint(), "config": source.settings.config}
+    _save_tokens(policy.stock, source, folder)
+    base = {
+        "fingerprint": source.base.fingerprint(),
+        "config": source.settings.config,
+        "dtype": str(dtype).removeprefix("torch."),
+        "quantization": "nf4" if source.settings.quantization == "nf4" else None,
+    }
     (folder / BASE_FILE).write_text(json.dumps(base, indent=2) + "\n")
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is an empty form.
 
 
-def _save_whole(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path) -> None:
+def save_whole(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path) -> None:
+    """`dtype` is the one that the model is to be loaded in."""
     # transformers refuses to save some generation defaults that it loads without complaint.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
+    generation = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
     try:
         model.save_pretrained(folder)
     finally:
         model.generation_config = generation
-    generation = copy.deepcopy(generation)
-    generation.eos_token_id = sorted(source.stop_ids) or None
-    generation.to_json_file(folder / "generation_config.json")
+    _save_tokens(model, source, folder)
     # The live config has its dropout turned off; the saved one is the model's own.
     config = copy.deepcopy(source.config)
     # The policy is its masters rounded to this dtype. Unrounded they are another model, and after
     # many small updates a much worse one, so plain transformers must round them as it loads.
     config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.get_text_config().vocab_size = source.vocabulary
     if hasattr(config, "tie_word_embeddings"):
         config.tie_word_embeddings = model.config.tie_word_embeddings
+    if quantization := getattr(model.config, "quantization_config", None):
+        config.quantization_config = quantization
     config.save_pretrained(folder)
+
+
+def _save_tokens(model: Any, source: ModelSource, folder: Path) -> None:
+    """The tokenizer with its template, and the ids at which generation stops."""
+    source.tokenizer.save_pretrained(folder)
+    generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
+    generation.eos_token_id = sorted(source.tokens.stop_ids) or None
+    generation.to_json_file(folder / "generation_config.json")

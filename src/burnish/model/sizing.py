@@ -10,16 +10,12 @@ _CPU_ACTIVATION_BYTES = 6 * 10**8
 _USABLE_SHARE = 0.5
 
 
-def auto_micro_batch_tokens(
-    policy: Policy, checkpointing: bool, longest_prompt: int, max_new_tokens: int
-) -> int:
+def auto_micro_batch_tokens(policy: Policy, checkpointing: bool) -> int:
     budget = _spare_bytes(policy)
     if policy.hardware.device.type == "cpu":
         budget = min(budget, _CPU_ACTIVATION_BYTES)
     fewest, most = _TOKENS[policy.hardware.device.type]
-    tokens = min(max(budget // _activation_bytes(policy, checkpointing), fewest), most)
-    # A group that is split repeats its prompt, which should be at most half of the work.
-    return max(tokens, longest_prompt + max(longest_prompt, max_new_tokens))
+    return min(max(budget // _activation_bytes(policy, checkpointing), fewest), most)
 
 
 def auto_slots(policy: Policy, longest: int) -> int:

@@ -1,24 +1,33 @@
 """Everything that can be known about a model without loading its weights."""
 
+import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, GenerationConfig
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
-from burnish.errors import BurnishError, InputError, first_line
+from burnish.errors import InputError, require_extra
 from burnish.model.configuring import load_config
-from burnish.model.locating import Location, locate
-from burnish.recipe.schema import Lora, Model
+from burnish.model.locating import Location, locate, reading_model
+from burnish.model.tokens import Tokens, open_tokens
+from burnish.recipe.model import Lora, Model
 
 BASE_FILE = "base_model.json"
-"""Beside an adapter: the fingerprint of its base, and the overrides of that base's config."""
+"""Beside an adapter: its base's fingerprint, config overrides, dtype and quantisation."""
 _ADAPTER_MARKER = "adapter_config.json"
 _MODEL_MARKERS = ("config.json", _ADAPTER_MARKER)
-_TOKENIZER_MARKERS = ("tokenizer_config.json", "tokenizer.json")
+_PEFT_NAMES = {
+    "rank": "r",
+    "alpha": "lora_alpha",
+    "dropout": "lora_dropout",
+    "bias": "bias",
+    "rslora": "use_rslora",
+    "dora": "use_dora",
+}
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,21 @@ class ModelSource:
     base: Location
     adapter: Location | None
     config: Any
-    tokenizer: Any
-    stop_ids: frozenset[int]
+    tokens: Tokens
+    vocabulary: int
+    """Rows that the embedding needs: more than the config says, if the template brings tokens."""
+    scalar: bool
+    """Whether the head gives one score, as a reward model's does, rather than logits."""
+    trained_dtype: torch.dtype
+    """What the stored weights computed in, and so must be rounded to in order to do the same."""
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokens.tokenizer
+
+    @property
+    def pad_id(self) -> int | None:
+        return getattr(self.config.get_text_config(), "pad_token_id", None)
 
     def fingerprint(self) -> str:
         return "+".join(place.fingerprint() for place in (self.adapter, self.base) if place)
@@ -39,71 +61,123 @@ class ModelSource:
         saved = locate(str(checkpoint.resolve()), None, _MODEL_MARKERS, "checkpoint")
         if self.settings.lora:
             return replace(self, adapter=saved)
-        return replace(self, base=saved, adapter=None)
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size = self.vocabulary
+        settings = self.settings.model_copy(update={"quantization": "none"})
+        tokens = replace(self.tokens, new=frozenset())
+        return replace(
+            self, settings=settings, base=saved, adapter=None, config=config, tokens=tokens
+        )
 
 
-def open_model(settings: Model, commit: str | None = None) -> ModelSource:
-    """`commit` pins a Hub model to the revision that a run started with."""
+def open_model(
+    settings: Model,
+    commit: str | None = None,
+    scalar: bool | None = False,
+    template_args: Mapping[str, Any] | None = None,
+    needs_template: Callable[[], bool] = lambda: False,
+) -> ModelSource:
+    """`commit` pins a Hub model to the revision that a run started with.
+
+    `scalar` chooses the head; None takes the one that is stored.
+    """
     base = locate(settings.name, commit or settings.revision, _MODEL_MARKERS, "model.name")
     if settings.revision and not base.commit:
         raise InputError("model.revision: only a Hub model has revisions. Remove it.")
-    adapter, stored = None, {}
+    adapter, stored, trained_on = None, {}, {}
     with reading_model(settings.name):
         if base.marker.name == _ADAPTER_MARKER:
             adapter, stored = base, json.loads(base.marker.read_bytes())
             name, revision = stored.get("base_model_name_or_path") or "", stored.get("revision")
             base = locate(name, revision, _MODEL_MARKERS[:1], f"the base model of {adapter.name}")
-            settings = _on_its_own_base(settings, adapter, base)
+            trained_on = _trained_on(adapter, base)
+            settings = _on_its_own_base(settings, trained_on)
         config = load_config(base, settings.config, settings.trust_remote_code)
     _check_trainable(config, settings)
-    tokenizer = _load_tokenizer(settings, base, adapter)
-    stop_ids = _stop_ids(base, config, tokenizer, foreign=settings.tokenizer is not None)
+    scalar = _choose_head(config, stored, scalar, settings.name)
+    places = [place for place in (adapter, base) if place]
+    tokens = open_tokens(settings, places, config, template_args or {}, needs_template)
+    if scalar:
+        _configure_classifier(config, tokens)
     if settings.lora:
         settings = settings.model_copy(update={"lora": _resolve_lora(settings.lora, stored)})
-    return ModelSource(settings, base, adapter, config, tokenizer, stop_ids)
+    tokens, vocabulary = _with_rows(tokens, config, stored)
+    dtype = getattr(torch, trained_on.get("dtype", ""), config.dtype or torch.float32)
+    return ModelSource(settings, base, adapter, config, tokens, vocabulary, scalar, dtype)
 
 
-@contextmanager
-def reading_model(name: str, key: str = "model.name") -> Iterator[None]:
-    """Report a model's unreadable files as the user's input that they are."""
-    try:
-        yield
-    except (BurnishError, MemoryError):
-        raise
-    except Exception as error:  # Damaged files surface as many types, some of them bare.
-        if "out of memory" in str(error):
-            raise
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{key}: {name} needs its own Python code to run. "
-                "If you trust that code, set model.trust_remote_code=true."
-            ) from None
-        raise InputError(f"{key}: {name} cannot be loaded: {first_line(error)}.") from error
+def open_trained(
+    name: str, template_args: Mapping[str, Any] | None = None, trust_remote_code: bool = False
+) -> ModelSource:
+    """A model to be used as it is: with its own head, and with its adapter kept apart."""
+    is_adapter = locate(name, None, _MODEL_MARKERS, "model.name").marker.name == _ADAPTER_MARKER
+    lora = Lora() if is_adapter else None
+    settings = Model(name=name, lora=lora, trust_remote_code=trust_remote_code)
+    return open_model(settings, scalar=None, template_args=template_args)
 
 
-def _on_its_own_base(settings: Model, adapter: Location, base: Location) -> Model:
-    path = adapter.marker.with_name(BASE_FILE)
-    if not path.exists():
-        return settings
+def _trained_on(adapter: Location, base: Location) -> dict[str, Any]:
+    if (path := adapter.file(BASE_FILE)) is None:
+        return {}
     trained_on = json.loads(path.read_bytes())
     if trained_on["fingerprint"] != base.fingerprint():
         raise InputError(
             f"model.name: {base.name} has changed since the adapter {adapter.name} was trained "
             "on it. Restore it."
         )
-    return settings.model_copy(update={"config": trained_on["config"] | settings.config})
+    return trained_on
+
+
+def _on_its_own_base(settings: Model, trained_on: Mapping[str, Any]) -> Model:
+    own: dict[str, Any] = {"config": trained_on.get("config", {}) | settings.config}
+    if settings.quantization == "auto" and trained_on.get("quantization"):
+        own["quantization"] = trained_on["quantization"]
+    return settings.model_copy(update=own)
 
 
 def _check_trainable(config: Any, settings: Model) -> None:
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or settings.trust_remote_code
     masked = any("MaskedLM" in name for name in config.architectures or ())
-    if not causal or masked or getattr(config, "is_encoder_decoder", False):
+    encoder = getattr(config, "is_decoder", None) is False and "bert" in config.model_type
+    if not causal or masked or encoder or getattr(config, "is_encoder_decoder", False):
         raise InputError(
             f"model.name: {settings.name} is a {config.model_type} model, "
             "and Burnish trains causal language models."
         )
     if getattr(config, "quantization_config", None):
-        raise InputError(f"model.name: {settings.name} is quantised. Use its unquantised weights.")
+        raise InputError(
+            f"model.name: {settings.name} is quantised. Use its unquantised weights; "
+            "model.quantization=nf4 quantises them as they load."
+        )
+    if settings.quantization == "nf4":
+        require_extra("bitsandbytes", "qlora", "model.quantization")
+
+
+def _choose_head(config: Any, adapter: Mapping[str, Any], wanted: bool | None, name: str) -> bool:
+    classifies = any("SequenceClassification" in kind for kind in config.architectures or ())
+    stored = classifies or adapter.get("task_type") == "SEQ_CLS"
+    if classifies and config.num_labels != 1:
+        raise InputError(f"model.name: {name} is a classifier with {config.num_labels} labels.")
+    if wanted is None:
+        return stored
+    if stored and not wanted:
+        raise InputError(f"model.name: {name} is a reward model, so it cannot write text.")
+    if wanted and not stored and adapter:
+        raise InputError(
+            f"model.name: {name} is a language model's adapter. To make a reward model of it, "
+            "merge it first: burnish export --merge."
+        )
+    if wanted and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"model.name: transformers has no scoring head for {config.model_type}.")
+    return wanted
+
+
+def _configure_classifier(config: Any, tokens: Tokens) -> None:
+    config.num_labels = 1
+    text, pad = config.get_text_config(), tokens.tokenizer.pad_token_id
+    # transformers needs a pad id to score a batch, but would pass over a stop token that is one.
+    if getattr(text, "pad_token_id", None) is None and pad not in tokens.stop_ids:
+        text.pad_token_id = pad
 
 
 def _resolve_lora(lora: Lora, stored: dict[str, Any]) -> Lora:
@@ -112,8 +186,8 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any]) -> Lora:
         return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.rank})
     if stored.get("peft_type") != "LORA":
         raise InputError(f"model.name: this is a {stored.get('peft_type')} adapter, not LoRA.")
-    own = {"rank": stored["r"], "alpha": stored["lora_alpha"], "dropout": stored["lora_dropout"]}
-    for name, value in own.items():
+    own = {name: stored.get(key, getattr(Lora(), name)) for name, key in _PEFT_NAMES.items()}
+    for name, value in (own | {"train_tokens": "auto"}).items():
         if name in lora.model_fields_set and getattr(lora, name) not in (None, value):
             raise InputError(
                 f"model.lora.{name}: the adapter that training continues has {value!r}. "
@@ -125,31 +199,16 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any]) -> Lora:
     return lora.model_copy(update=own)
 
 
-def _load_tokenizer(settings: Model, base: Location, adapter: Location | None) -> Any:
-    place, key = base, "model.name"
-    if settings.tokenizer:
-        key = "model.tokenizer"
-        place = locate(settings.tokenizer, None, _TOKENIZER_MARKERS, key)
-    elif adapter and adapter.marker.with_name(_TOKENIZER_MARKERS[0]).exists():
-        place = adapter
-    with reading_model(f"the tokenizer of {place.name}", key):
-        tokenizer = AutoTokenizer.from_pretrained(
-            place.name, trust_remote_code=settings.trust_remote_code, **place.arguments
+def _with_rows(tokens: Tokens, config: Any, adapter: Mapping[str, Any]) -> tuple[Tokens, int]:
+    """The tokens that are new to a stored adapter too, and the size of vocabulary that all need."""
+    indices = adapter.get("trainable_token_indices") or []
+    own = {
+        i for part in (indices.values() if isinstance(indices, dict) else [indices]) for i in part
+    }
+    if adapter and tokens.new - own:
+        raise InputError(
+            "model.chat_template: it has tokens that the adapter and its base do not know. Merge "
+            "the adapter first: burnish export --merge."
         )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"{key}: {place.name} holds no tokenizer. Set model.tokenizer.")
-    return tokenizer
-
-
-def _stop_ids(base: Location, config: Any, tokenizer: Any, foreign: bool) -> frozenset[int]:
-    """Every id that ends a reply. Nothing else is taken from the checkpoint's generation config."""
-    declared = [getattr(config.get_text_config(), "eos_token_id", None)]
-    try:
-        declared.append(GenerationConfig.from_pretrained(base.name, **base.arguments).eos_token_id)
-    except OSError:
-        declared.append(None)
-    ids = {i for value in declared for i in (value if isinstance(value, list) else [value])}
-    if foreign:
-        # In another tokenizer, the model's own stop id may be an ordinary word.
-        ids &= set(tokenizer.added_tokens_decoder)
-    return frozenset(i for i in {*ids, tokenizer.eos_token_id} if i is not None)
+    size = max(config.get_text_config().vocab_size, max({*tokens.new, *own}, default=0) + 1)
+    return replace(tokens, new=tokens.new - own), size

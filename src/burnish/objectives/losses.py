@@ -11,7 +11,7 @@ Objective = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 """Targets' log-probabilities and values in, the sum of their weighted losses out.
 
 The sum over any subset of targets needs no other target. That makes micro-batches and head
-chunks free of effect on the result.
+chunks free of effect on the result. A `PairLoss` is the exception: it needs whole episodes.
 """
 
 # exp() of more than this is of no use to the loss, and its gradient would overflow.
@@ -24,6 +24,11 @@ def loss_weights(lengths: Tensor, average: Literal["token", "sequence"]) -> Tens
     if average == "token":
         return (1 / lengths.sum()).expand_as(lengths)
     return 1 / (lengths.clamp(min=1) * (lengths > 0).sum())
+
+
+def cross_entropy(logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+    """Reads `weight`."""
+    return -(logprobs * values["weight"]).sum()
 
 
 @dataclass(frozen=True)

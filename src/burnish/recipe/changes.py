@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# Layout, cadence and location. None of them changes what a given batch teaches the model.
+# Layout, cadence, tracking and location. None of them changes what a given batch teaches the model.
 _FREE = (
     "device",
     "engine.slots",
     "eval.every",
+    "eval.every_epochs",
     "output",
     "parallel",
+    "tracking",
     "train.gradient_checkpointing",
     "train.keep_checkpoints",
     "train.micro_batch_tokens",

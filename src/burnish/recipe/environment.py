@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.recipe.data import ROLES, is_mix
 
 _REFERENCE = re.compile(r"\$\{env\.(?P<name>\w+)(?::(?P<operator>[=+])(?P<word>[^}]*))?\}")
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_URL_TOKEN = re.compile(r"([?&][\w-]*(?:token|key|secret|signature|sig)=)(?!\$\{)[^&\s]+", re.I)
 # Replacing every "1" or "true" would garble the text and hide nothing.
 _SHORTEST_SECRET = 6
 
@@ -31,7 +33,7 @@ def redact(value: Any) -> Any:
     def hide(text: str, key: str) -> str:
         for secret, name in secrets:
             text = text.replace(secret, f"${{env.{name}}}")
-        return _URL_PASSWORD.sub("***", text)
+        return _URL_TOKEN.sub(r"\1***", _URL_PASSWORD.sub("***", text))
 
     return _map_strings(value, hide)
 
@@ -63,6 +65,6 @@ def _map_strings(value: Any, change: Callable[[str, str], Any], key: str = "") -
     if isinstance(value, dict):
         return {k: _map_strings(v, change, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
     # Rows given from Python are data, and data is never expanded.
-    if isinstance(value, list) and key not in ("data.train", "data.eval"):
+    if isinstance(value, list) and (key.removeprefix("data.") not in ROLES or is_mix(value)):
         return [_map_strings(item, change, key) for item in value]
     return value

@@ -43,17 +43,19 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[str]:
 def _key_of(detail: ErrorDetails, known: set[str]) -> str:
     """The dotted key, without the labels that pydantic adds for the members of a union."""
     parts: list[str] = []
-    for part in map(str, detail["loc"]):
+    unknown = detail["type"] in ("extra_forbidden", "invalid_key")
+    for part in map(str, detail["loc"][:-1] if unknown else detail["loc"]):
         if ".".join([*parts, part]) in known:
             parts.append(part)
-    if detail["type"] in ("extra_forbidden", "invalid_key"):
-        parts.append(str(detail["loc"][-1]))
-    return ".".join(parts)
+    return ".".join([*parts, str(detail["loc"][-1])] if unknown else parts)
 
 
 def _sentence(key: str, details: list[ErrorDetails], known: set[str]) -> str:
     first = details[0]
     match first["type"]:
+        case "extra_forbidden" if key in known:
+            owners = [name for name, method in METHODS.items() if key[7:] in method.model_fields]
+            return f"{key}: a setting of {' and '.join(owners)}, not of {first['loc'][1]}."
         case "extra_forbidden" | "invalid_key":
             return f"{key}: unknown key. {_nearest_key(key, known)}"
         case "missing" | "union_tag_not_found" if isinstance(first["input"], dict):

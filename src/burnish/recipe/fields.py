@@ -1,5 +1,6 @@
 """The base class and value types that recipe sections are made of."""
 
+from os import PathLike, fspath
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -14,6 +15,11 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    def changed(self, *names: str) -> list[str]:
+        """Those of the settings, or of all if none is named, that are not at their defaults."""
+        fields = type(self).model_fields
+        return [name for name in names or fields if getattr(self, name) != fields[name].default]
+
 
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -22,6 +28,8 @@ def _refuse_bool(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -30,6 +38,7 @@ _NUMBER = BeforeValidator(_refuse_bool)
 
 Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1)]
+Location = Annotated[Text, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Natural = Annotated[int, Field(ge=0), _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]

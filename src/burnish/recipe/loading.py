@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from burnish.errors import InputError, did_you_mean
+from burnish.recipe.data import ROLES
 from burnish.recipe.environment import redact, substitute
 from burnish.recipe.explaining import explain
 from burnish.recipe.schema import Recipe
@@ -18,7 +19,13 @@ RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
 
 _BUNDLED = Path(__file__).with_name("bundled")
 # Overriding one of a pair replaces the other, so `train.epochs=2` works on any recipe.
-_ALTERNATIVES = [("steps", "epochs"), ("warmup_steps", "warmup_ratio")]
+_ALTERNATIVES = [
+    ("steps", "epochs"),
+    ("warmup_steps", "warmup_ratio"),
+    ("every", "every_epochs"),
+    ("eval", "eval_ratio"),
+    ("test", "test_ratio"),
+]
 
 
 def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
@@ -87,9 +94,8 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         raise InputError(f"{override!r}: write an override as key=value, like optimizer.lr=1e-5.")
     section = settings
     for depth, name in enumerate(parents, start=1):
-        if parents[:depth] in (["data", "train"], ["data", "eval"]) and isinstance(
-            section.get(name), str
-        ):
+        names_a_source = depth == 2 and parents[0] == "data" and name in ROLES
+        if names_a_source and isinstance(section.get(name), str):
             section[name] = {"path": section[name]}
         if section.get(name) is None:
             section[name] = {}

@@ -1,16 +1,53 @@
 """Each method's own settings. The RL names are presets of one loop."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from burnish.recipe.fields import Auto, Count, Natural, NonNegative, Positive, Section, Share
 
 
-class OnlineMethod(Section):
+class BaseMethod(Section):
+    rates: ClassVar[tuple[float, float]]
+    """The default learning rate for all weights, and for LoRA."""
+    name: str
+
+
+class Sft(BaseMethod):
+    rates = 2e-5, 2e-4
+    name: Literal["sft"]
+    train_on: Literal["assistant", "everything"] = "assistant"
+    """The assistant's turns with their end-of-turn tokens, or prompts as well."""
+
+
+class Dpo(BaseMethod):
+    rates = 1e-6, 2e-5
+    name: Literal["dpo"]
+    beta: Positive = 0.1
+    """The higher, the closer the model stays to the one that it started as."""
+    loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """The loss of a pair's margin."""
+    length_average: bool | Auto = "auto"
+    """Divide each reply's log-ratio by its length; auto does so only for ipo."""
+    label_smoothing: Annotated[Share, Field(lt=0.5)] = 0.0
+    """The assumed share of pairs that are the wrong way round."""
+    sft_weight: NonNegative = 0.0
+    """Add this many times the SFT loss of the chosen replies."""
+
+    @property
+    def averages(self) -> bool:
+        return self.loss == "ipo" if self.length_average == "auto" else self.length_average
+
+
+class RewardModelling(BaseMethod):
+    rates = 1e-5, 1e-4
+    name: Literal["reward"]
+
+
+class OnlineMethod(BaseMethod):
     """Sample a group of responses to each prompt, and favour the group's better ones."""
 
-    name: str
+    rates = 2e-6, 2e-5
     group_size: Annotated[Count, Field(ge=2)] = 8
     """Responses sampled for each prompt."""
     updates: Count = 1
@@ -49,5 +86,11 @@ class Dapo(OnlineMethod):
     overlong_buffer: Natural | Auto = "auto"
 
 
-Method = Annotated[Grpo | Dapo, Field(discriminator="name")]
-METHODS: dict[str, type[Section]] = {"grpo": Grpo, "dapo": Dapo}
+Method = Annotated[Sft | Dpo | RewardModelling | Grpo | Dapo, Field(discriminator="name")]
+METHODS: dict[str, type[BaseMethod]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+    "reward": RewardModelling,
+    "grpo": Grpo,
+    "dapo": Dapo,
+}

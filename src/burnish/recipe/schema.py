@@ -1,22 +1,17 @@
-"""Every setting of a recipe. docs/settings.md is generated from the docstrings here."""
+"""A recipe and its sections. docs/settings.md is generated from their docstrings."""
 
-from collections.abc import Callable, Mapping
-from os import PathLike, fspath
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    JsonValue,
-    field_serializer,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_serializer, field_validator, model_validator
 
+from burnish.recipe.conflicts import conflicts
+from burnish.recipe.data import Data
 from burnish.recipe.fields import (
     Auto,
     BelowOne,
     Count,
+    Location,
     Natural,
     NonNegative,
     OneOrMore,
@@ -26,96 +21,9 @@ from burnish.recipe.fields import (
     Text,
 )
 from burnish.recipe.methods import Method
+from burnish.recipe.model import Model
 
-TASK_PREFIX = "task:"
 Precision = Literal["fp32", "bf16", "bf16-pure", "fp16"]
-Location = Annotated[Text, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
-
-
-class Lora(Section):
-    rank: Count = 8
-    """Rank of each adapter."""
-    alpha: Positive | None = None
-    """The adapter is scaled by alpha / rank. Default: twice the rank."""
-    dropout: BelowOne = 0.0
-    """Dropout on the adapter's input."""
-    target_modules: Annotated[OneOrMore[Text], Field(min_length=1)] = ["all-linear"]
-    """Names of the modules to adapt; all-linear is every linear layer but the head."""
-
-
-class Model(Section):
-    name: Location
-    """A Hub id, or the folder of a model, adapter, run or checkpoint."""
-    revision: Text | None = None
-    """A branch, tag or commit on the Hub."""
-    tokenizer: Location | None = None
-    """A Hub id or folder, where the tokenizer is not the model's own."""
-    config: dict[str, JsonValue] = {}
-    """Overrides of the model's config.json."""
-    lora: Lora | None = None
-    """Train an adapter. Omit it to train all weights."""
-    trust_remote_code: bool = False
-    """Allow Python code that comes with the model to run."""
-
-
-class Source(Section):
-    path: Location
-    """A file, a folder, a Hub id or task:addition."""
-    config: Text | None = None
-    """The configuration of a Hub dataset."""
-    split: Text | None = None
-    """The split of a Hub dataset, a folder or a task."""
-
-
-class Rows:
-    """Rows handed over from Python: a list of mappings or a `datasets.Dataset`."""
-
-    def __init__(self, rows: Any) -> None:
-        self.rows = rows
-
-
-class Columns(Section):
-    prompt: Text | None = None
-    """The column with the prompt. Dots reach into nested objects."""
-    answer: Text | None = None
-    """The column with the reference answer."""
-
-
-class Data(Section, arbitrary_types_allowed=True):
-    train: Source | Rows
-    """A file, a folder, a Hub id or task:addition; or a mapping of path, config and split."""
-    eval: Source | Rows | None = None
-    """Held-out rows, in the same forms. A task brings its own unless this is null."""
-    columns: Columns = Columns()
-    shuffle: bool = True
-    """Take the rows in a new seeded order every epoch."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _hold_out_task(cls, values: Any) -> Any:
-        if isinstance(values, dict) and "eval" not in values:
-            train = values.get("train")
-            path = train.get("path") if isinstance(train, dict) else train
-            if isinstance(path, str) and path.startswith(TASK_PREFIX):
-                return {**values, "eval": path}
-        return values
-
-    @field_validator("train", "eval", mode="before")
-    @classmethod
-    def _wrap(cls, value: Any) -> Any:
-        if isinstance(value, str | PathLike):
-            return {"path": value}
-        if hasattr(value, "__len__") and not isinstance(value, Mapping):
-            return Rows(value)
-        return value
-
-    @field_serializer("train", "eval")
-    def _unwrap(self, value: Source | Rows | None) -> Any:
-        if isinstance(value, Rows):
-            return "<rows from Python>"
-        if value is None:
-            return None
-        return value.model_dump(exclude_none=True) if value.config or value.split else value.path
 
 
 class Sampling(Section):
@@ -134,12 +42,41 @@ class Sampling(Section):
 class Eval(Section):
     every: Count | None = None
     """Also evaluate every so many steps, besides before and after training."""
+    every_epochs: Positive | None = None
+    """The same as a share of an epoch, such as 0.25."""
     limit: Count | None = None
     """Evaluate only the first so many rows."""
     samples: Count = 1
-    """Responses for each held-out prompt."""
+    """RL: responses for each held-out prompt."""
     temperature: NonNegative | None = None
-    """Default: sampling.temperature."""
+    """RL: the temperature of those responses. Default: sampling.temperature."""
+    best: Text | None = None
+    """A held-out metric, such as eval_loss. The checkpoint that is best by it is always kept."""
+    goal: Literal["auto", "min", "max"] = "auto"
+    """Whether lower or higher is better; auto is max for accuracy, reward and margin."""
+    finish_with: Literal["best", "last"] = "best"
+    """Which weights become the result, if eval.best is set."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row that do not improve eval.best."""
+    min_delta: NonNegative = 0.0
+    """For patience, a smaller improvement counts as none."""
+
+    @field_validator("best")
+    @classmethod
+    def _with_prefix(cls, name: str | None) -> str | None:
+        return name and "eval_" + name.removeprefix("eval_")
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        if self.every and self.every_epochs:
+            raise ValueError("give every or every_epochs, not both")
+        if not self.best and (unused := self.changed("goal", "finish_with", "patience")):
+            raise ValueError(f"{unused[0]} needs a metric; set eval.best, such as eval_loss")
+        if self.patience and not (self.every or self.every_epochs):
+            raise ValueError("patience needs evaluations during training; set eval.every")
+        if self.min_delta and not self.patience:
+            raise ValueError("min_delta needs patience")
+        return self
 
 
 class Train(Section):
@@ -177,7 +114,7 @@ class Train(Section):
 
 class Optimizer(Section):
     lr: NonNegative | Auto = "auto"
-    """AdamW's peak rate; auto is 2e-6 for all weights and 2e-5 for LoRA."""
+    """AdamW's peak rate; auto depends on the method and on LoRA, as the table below shows."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """Decay rates of Adam's two moments."""
     eps: Positive = 1e-8
@@ -231,14 +168,49 @@ class Engine(Section):
     """Responses that are generated at the same time."""
 
 
+class Tracking(Section):
+    to: OneOrMore[Literal["trackio", "tensorboard", "wandb"]] = []
+    """The trackers that follow the run: any of trackio, tensorboard and wandb."""
+    address: Location | None = None
+    """Trackio's server URL or Space id, W&B's server URL, or TensorBoard's folder."""
+    project: Text = "burnish"
+    """The project in Trackio and W&B."""
+    name: Text | None = None
+    """The run's name. Default: that of its folder."""
+    every: Count = 1
+    """Steps between reports. Steps with an evaluation are always reported."""
+    config: bool = True
+    """Send the resolved recipe."""
+    metrics: bool = True
+    """Send the metrics."""
+    artifacts: bool = False
+    """Send the finished model to Trackio and W&B."""
+    dataset: Text | None = None
+    """A Hub dataset, such as me/runs, that gets a copy of the run's records."""
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        if not self.to and not self.dataset and (unused := self.changed()):
+            raise ValueError(f"{unused[0]} needs a tracker; set tracking.to")
+        if self.address and len(self.to) != 1:
+            raise ValueError("an address belongs to one tracker; name exactly one in tracking.to")
+        if not {"trackio", "wandb"} & {*self.to} and (
+            unused := self.changed("artifacts", "project")
+        ):
+            raise ValueError(f"{unused[0]} needs trackio or wandb in tracking.to")
+        if self.every > 1 and not (self.to and self.metrics):
+            raise ValueError("every needs a tracker in tracking.to that is sent metrics")
+        return self
+
+
 class Recipe(Section):
     """A checked recipe. Make one with `burnish.load_recipe`."""
 
     model: Model
     method: Method
     data: Data
-    reward: Annotated[OneOrMore[Text | Callable[..., Any]], Field(min_length=1)]
-    """One or more of math and file.py:function. Their scores are added."""
+    reward: OneOrMore[Text | Callable[..., Any]] = []
+    """RL: one or more of math, file.py:function and model:NAME. Their scores are added."""
     sampling: Sampling = Sampling()
     eval: Eval = Eval()
     train: Train = Train()
@@ -249,6 +221,7 @@ class Recipe(Section):
     """auto is bf16 where the device computes it natively, and fp32 elsewhere."""
     parallel: Parallel = Parallel()
     engine: Engine = Engine()
+    tracking: Tracking = Tracking()
     output: Location
     """The run folder. Default: runs/ and the recipe's name."""
 
@@ -258,37 +231,9 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if conflict := next(iter(self._conflicts()), None):
+        if conflict := next(conflicts(self), None):
             raise ValueError(conflict)
         return self
-
-    def _conflicts(self) -> list[str]:
-        method, limit, length = self.method, self.sampling.max_new_tokens, self.train.max_length
-        defaults = {name: field.default for name, field in type(method).model_fields.items()}
-        rules = {
-            f"method.updates ({method.updates}) exceeds train.batch_size "
-            f"({self.train.batch_size}); each update needs at least one prompt": (
-                method.updates > self.train.batch_size
-            ),
-            f"sampling.max_new_tokens ({limit}) leaves no room for a prompt in train.max_length "
-            f"({length}); lower the first or raise the second": (
-                limit != "auto" and length != "auto" and limit >= length
-            ),
-            "method.max_rounds needs method.dynamic_sampling: true": (
-                method.max_rounds != defaults["max_rounds"] and not method.dynamic_sampling
-            ),
-            "method.overlong_penalty needs a method.overlong_buffer above 0": (
-                method.overlong_penalty != defaults["overlong_penalty"]
-                and method.overlong_buffer == 0
-            ),
-            "optimizer.rounding needs precision: bf16-pure; the other modes keep fp32 weights": (
-                self.optimizer.rounding != "nearest" and self.precision != "bf16-pure"
-            ),
-            "the eval settings need held-out rows; set data.eval": (
-                self.data.eval is None and self.eval != Eval()
-            ),
-        }
-        return [message for message, broken in rules.items() if broken]
 
 
 def function_name(function: Callable[..., Any]) -> str:

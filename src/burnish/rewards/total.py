@@ -3,15 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from burnish.data import Problem
 from burnish.errors import InputError, did_you_mean
 from burnish.rewards.functions import from_callable, from_file
 from burnish.rewards.maths import MathReward
+from burnish.rewards.model import ModelReward
 from burnish.rewards.protocol import Attempt, Context, Reward
 
 _BUILT_IN = {"math": MathReward}
+_MODEL_PREFIX = "model:"
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,9 @@ class Scored:
 
 
 class Rewards:
-    def __init__(self, specs: Sequence[str | Callable[..., Any]]) -> None:
+    def __init__(self, specs: Sequence[str | Callable[..., Any]], device: str = "cpu") -> None:
         self._rewards: dict[str, Reward] = {}
-        for position, reward in enumerate(map(_load, specs), start=1):
+        for position, reward in enumerate((_load(spec, device) for spec in specs), start=1):
             name = reward.name if reward.name not in self._rewards else f"{reward.name}_{position}"
             self._rewards[name] = reward
 
@@ -53,15 +56,17 @@ class Rewards:
         )
 
 
-def _load(spec: str | Callable[..., Any]) -> Reward:
+def _load(spec: str | Callable[..., Any], device: str) -> Reward:
     if not isinstance(spec, str):
         return from_callable(spec)
     if spec in _BUILT_IN:
         return _BUILT_IN[spec]()
+    if spec.startswith(_MODEL_PREFIX) or Path(spec).expanduser().is_dir():
+        return ModelReward(spec.removeprefix(_MODEL_PREFIX), device)
     path, _, function = spec.rpartition(":")
     if path.endswith(".py") and function:
         return from_file(path, function)
-    hint = "Write your own as file.py:function."
+    hint = "Write your own as file.py:function, and a reward model as model:NAME."
     if ".py" not in spec:
         hint = f"{did_you_mean(spec, _BUILT_IN)} {hint}"
     raise InputError(f"reward: {spec!r} is not a reward. {hint}")

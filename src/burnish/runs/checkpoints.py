@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _STATE_FILE = "state.json"
+TRAINING_STATE = (_STATE_FILE, "optimizer.safetensors")
+"""What a checkpoint holds besides a model."""
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -42,7 +44,13 @@ class Checkpoints:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, step: int, write: Callable[[Path], Mapping[str, Any]], keep: int | None) -> None:
+    def save(
+        self,
+        step: int,
+        write: Callable[[Path], Mapping[str, Any]],
+        keep: int | None,
+        best: int | None,
+    ) -> None:
         """`write` fills a folder and returns its named states. Older ones go only afterwards."""
         with replacing(self.path(step)) as draft:
             draft.mkdir(parents=True)
@@ -51,8 +59,15 @@ class Checkpoints:
             state["files"] = {str(path.relative_to(draft)): _checksum(path) for path in files}
             state["checksum"] = _state_checksum(state)
             (draft / _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
-        for old in self.steps()[:-keep] if keep else []:
+        for old in set(self.steps()[:-keep] if keep else []) - {best}:
             remove_folder(self.path(old))
+
+    def is_intact(self, step: int) -> bool:
+        try:
+            _verified_state(self.path(step), skip="optimizer.")
+        except _DamagedError:
+            return False
+        return True
 
     def newest_intact(self) -> Checkpoint | None:
         """Damaged ones that are newer are renamed, out of the way but not lost."""

@@ -1,6 +1,7 @@
 """One run's folder, held by one process at a time."""
 
 import json
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -64,7 +65,10 @@ class RunFolder:
 
     def begin(self, manifest: Mapping[str, Any], step: int) -> None:
         """Describe the run, and drop what was logged after the step that it continues from."""
-        self.manifest = {"format_version": FORMAT_VERSION, "status": "running", **manifest}
+        # Trackers know a run by its id. One that starts again from nothing is another run to them.
+        identity = self.manifest["id"] if step and "id" in self.manifest else uuid.uuid4().hex
+        own = {"format_version": FORMAT_VERSION, "id": identity, "status": "running"}
+        self.manifest = {**own, **manifest}
         self._write_manifest()
         write_text(self.path / "recipe.yaml", dump_yaml(manifest["recipe"]))
         self.metrics.rewind(step)
@@ -75,12 +79,16 @@ class RunFolder:
         self._write_manifest()
 
     def save_checkpoint(
-        self, step: int, write: Callable[[Path], Mapping[str, Any]], keep: int | None
+        self,
+        step: int,
+        write: Callable[[Path], Mapping[str, Any]],
+        keep: int | None,
+        best: int | None = None,
     ) -> None:
         # A checkpoint must never be ahead of the records that lead up to it.
         self.metrics.sync()
         self.samples.sync()
-        self.checkpoints.save(step, write, keep)
+        self.checkpoints.save(step, write, keep, best)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         with replacing(self.model) as draft:

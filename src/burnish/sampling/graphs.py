@@ -28,6 +28,7 @@ def can_capture(policy: Policy, slots: int) -> bool:
     return (
         (hardware.device.type == "cuda" or attends_natively)
         and getattr(policy.stock, "_can_compile_fullgraph", False)
+        and not getattr(policy.stock, "is_quantized", False)
         and not any("experts" in name for name, _ in policy.named_modules())
     )
 

@@ -34,7 +34,13 @@ class LocalSampler:
         with torch.no_grad(), fused_projections(self.policy):
             yield partial(self._sample, weight_version)
 
-    @torch.inference_mode()
+    def stream(self, request: Request, settings: SamplingSettings) -> Iterator[int]:
+        """The tokens of the request's first response, each as soon as it is drawn."""
+        row = Row(0, request.prompt, request.seeds[0], settings)
+        with self.serving(weight_version=0):
+            for _ in self._decode([row], [request], settings):
+                yield row.tokens[-1]
+
     def _sample(
         self, weight_version: int, requests: Sequence[Request], settings: SamplingSettings
     ) -> list[list[Response]]:
@@ -42,14 +48,22 @@ class LocalSampler:
             [Row(index, request.prompt, seed, settings) for seed in request.seeds]
             for index, request in enumerate(requests)
         ]
-        waiting = deque(row for group in groups for row in group)
-        decoder = self._decoder(requests, settings)
+        for _ in self._decode([row for group in groups for row in group], requests, settings):
+            pass
+        return [[row.response(weight_version) for row in group] for group in groups]
+
+    @torch.inference_mode()
+    def _decode(
+        self, rows: Sequence[Row], requests: Sequence[Request], settings: SamplingSettings
+    ) -> Iterator[None]:
+        """Pauses each time the running rows have gained a token."""
+        waiting, decoder = deque(rows), self._decoder(requests, settings)
         while waiting or decoder.rows:
             self.check()
             logits = decoder.advance(waiting)
             draw(logits, decoder.rows, settings)
             decoder.retire()
-        return [[row.response(weight_version) for row in group] for group in groups]
+            yield
 
     def _decoder(self, requests: Sequence[Request], settings: SamplingSettings) -> Decoder:
         if not self.policy.packs or not requests:

@@ -1,6 +1,6 @@
 """Planning a run, and the loop that trains it."""
 
-from burnish.training.api import train
+from burnish.training.report import PlanReport
 from burnish.training.result import RunResult
 
-__all__ = ["RunResult", "train"]
+__all__ = ["PlanReport", "RunResult"]

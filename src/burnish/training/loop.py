@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from burnish.errors import BurnishError, Interrupted, NonFiniteError, TrainingError, WriteError
-from burnish.evaluation.intervals import Estimate
 from burnish.model.saving import save_policy
+from burnish.recipe.data import Role
 from burnish.runs import Checkpoint, RunFolder
+from burnish.runs.outcome import BASELINE_PREFIX, BEST_STEP, EVAL_PREFIX, TEST_PREFIX, evaluation_in
+from burnish.runs.tracking import Trackers
 from burnish.training.display import Display
-from burnish.training.online import OnlineTrainer
 from burnish.training.plan import Plan
-from burnish.training.result import BASELINE_PREFIX, EVAL_PREFIX
+from burnish.training.result import headline
+from burnish.training.selection import Selection
+from burnish.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +39,10 @@ class Loop:
     def __init__(
         self,
         plan: Plan,
-        trainer: OnlineTrainer,
+        trainer: Trainer,
         folder: RunFolder,
         display: Display,
+        trackers: Trackers,
         check: Callable[[], None],
         checkpoint: Checkpoint | None,
     ) -> None:
@@ -46,30 +50,73 @@ class Loop:
         self._display, self._check, self._settings = display, check, plan.recipe.train
         self._at = Position(**checkpoint.state["position"]) if checkpoint else Position()
         self._saved_step = self._at.step
+        self._trackers, self._selection = trackers, Selection(plan.recipe.eval)
         self._idle_steps = 0
         if checkpoint:
             trainer.learner.load(checkpoint.path, checkpoint.state["learner"])
 
     def run(self) -> None:
         baseline, every = self._saving_on_failure(self._begin), self._settings.save_every
-        while self._at.step < self._plan.steps:
+        while self._at.step < self._plan.steps and not self._selection.exhausted:
             self._saving_on_failure(lambda: self._step(baseline))
             self._stop_if_diverged()
             # Saving during a non-finite streak could push out the last good checkpoint.
             due = self._at.step // every > self._saved_step // every
-            if due and not self._at.skipped_in_a_row:
+            is_best = self._selection.best_step == self._at.step
+            if is_best or (due and not self._at.skipped_in_a_row):
                 self._save_checkpoint()
         self._save_checkpoint()
-        self._folder.save_model(self._save_policy)
+        self._finish()
 
     def _begin(self) -> dict[str, float]:
         """Evaluate the untrained model; or, on resume, finish an evaluation that was cut short."""
         if self._at.step == 0:
-            return self._evaluate(BASELINE_PREFIX)
+            baseline = self._evaluate(BASELINE_PREFIX)
+            self._selection.check_metric([key.removeprefix(BASELINE_PREFIX) for key in baseline])
+            return baseline
         last = list(self._folder.metrics)[-1:]
-        if last and f"{EVAL_PREFIX}problems" not in last[0] and (scores := self._evaluate()):
-            self._folder.metrics.amend_last(scores)
+        if last and not evaluation_in(last[0]):
+            self._amend(self._evaluate())
+        for line in self._folder.metrics:
+            self._selection.see(line)
         return {}
+
+    def _finish(self) -> None:
+        """Go back to the best weights, score the test rows, and write the result."""
+        if self._at.step < self._plan.steps:
+            settings = self._plan.recipe.eval
+            log.info(
+                "Stopping early: %s has not improved in %d evaluations.",
+                settings.best,
+                settings.patience,
+            )
+        step = self._restore_best()
+        additions = {BEST_STEP: step} if step else {}
+        self._amend(additions | self._score("test", TEST_PREFIX, step or self._at.step))
+        self._folder.save_model(self._save_policy)
+        self._trackers.finished()
+
+    def _restore_best(self) -> int | None:
+        best, checkpoints = self._selection.best_step, self._folder.checkpoints
+        if best is None or self._plan.recipe.eval.finish_with == "last":
+            return None
+        if best != self._at.step:
+            if not checkpoints.is_intact(best):
+                log.warning(
+                    "%s was best, but is gone or damaged; keeping the last weights.",
+                    checkpoints.path(best),
+                )
+                return self._at.step
+            log.info("Finishing with the weights of step %d, which was best.", best)
+            self._trainer.learner.restore_weights(
+                self._plan.source.resumed_from(checkpoints.path(best))
+            )
+        return best
+
+    def _amend(self, additions: Mapping[str, float]) -> None:
+        if additions:
+            self._folder.metrics.amend_last(additions)
+            self._trackers.report({"step": self._at.step, **additions}, last=True)
 
     def _step(self, baseline: Mapping[str, float]) -> None:
         self._check()
@@ -85,23 +132,26 @@ class Loop:
         finally:
             self._folder.samples.append(result.samples)
             self._folder.metrics.append([metrics])
+            self._trackers.report(metrics, last=self._at.step == self._plan.steps)
+        self._selection.see(metrics)
 
     def _evaluate(self, prefix: str = EVAL_PREFIX) -> dict[str, float]:
         """The held-out metrics, if they are due."""
-        step, every = self._at.step, self._plan.recipe.eval.every
+        step, every = self._at.step, self._plan.eval_every
         due = step in (0, self._plan.steps) or (every and step % every == 0)
-        if not due or "eval" not in self._plan.data:
+        return self._score("eval", prefix, step) if due else {}
+
+    def _score(self, role: Role, prefix: str, step: int) -> dict[str, float]:
+        if role not in self._plan.data:
             return {}
-        log.info("Evaluating on %d held-out prompts.", len(self._plan.data["eval"].problems))
+        label = "Held-out" if role == "eval" else "Test"
+        log.info("Evaluating on %d %s rows.", len(self._plan.data[role]), label.lower())
         try:
-            scores = self._trainer.evaluate(step)
+            scores = self._trainer.evaluate(role, step)
         except NonFiniteError as error:
             raise NonFiniteError(f"At step {step}, {error}. {self._advice()}") from None
-        name = "accuracy" if "accuracy" in scores else "reward"
-        if estimate := Estimate.from_metrics(scores, name):
-            log.info(
-                "Held-out %s at step %d: %s", name, step, estimate.describe(name == "accuracy")
-            )
+        for name, text in headline(scores).items():
+            log.info("%s %s at step %d: %s", label, name, step, text)
         return {prefix + key: value for key, value in scores.items()}
 
     def _warn_about(self, metrics: Mapping[str, Any]) -> None:
@@ -110,7 +160,9 @@ class Loop:
             log.warning("Step %d was not finite, so its update was skipped.", step)
         if unscored := metrics.get("unscored"):
             log.warning("Step %d: %d responses got no score, and were left out.", step, unscored)
-        self._idle_steps = self._idle_steps + 1 if metrics["grad_norm"] == 0 else 0
+        self._idle_steps = (
+            self._idle_steps + 1 if "reward" in metrics and not metrics["grad_norm"] else 0
+        )
         if self._idle_steps == min(_IDLE_STEPS_BEFORE_WARNING, self._plan.steps):
             log.warning(
                 "For %d steps no group has had signal: all responses to a prompt got the same "
@@ -160,9 +212,10 @@ class Loop:
             self._save_policy(folder)
             return {"position": asdict(self._at), "learner": self._trainer.learner.save(folder)}
 
-        keep = self._settings.keep_checkpoints
-        self._folder.save_checkpoint(self._at.step, write, None if keep == "all" else keep)
+        keep, best = self._settings.keep_checkpoints, self._selection.best_step
+        self._folder.save_checkpoint(self._at.step, write, None if keep == "all" else keep, best)
         self._saved_step = self._at.step
+        self._trackers.checkpointed()
 
     def _save_policy(self, folder: Path) -> None:
         with self._trainer.learner.exact_weights() as policy:

@@ -7,10 +7,14 @@ from pathlib import Path
 from platform import python_version
 from typing import Any
 
+from burnish.data import Part
+from burnish.data.sources import is_hub_id
 from burnish.errors import InputError
 from burnish.recipe import Recipe
 from burnish.recipe.changes import changes
+from burnish.recipe.conflicts import RL_ONLY
 from burnish.recipe.environment import redact
+from burnish.recipe.methods import OnlineMethod
 from burnish.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -28,22 +32,31 @@ def describe(plan: Plan) -> dict[str, Any]:
             "revision": (source.adapter or source.base).commit,
             "fingerprint": source.fingerprint(),
         },
-        "data": {
-            role: {
-                "rows": len(part.problems),
-                "dropped_overlong": part.overlong,
-                "fingerprint": part.fingerprint,
-            }
-            for role, part in plan.data.items()
-        },
+        "data": {role: _describe_part(part) for role, part in plan.data.items()},
         "rewards": plan.rewards.fingerprints,
         "steps": plan.steps,
         "recipe": stored_form(plan.recipe),
     }
 
 
+def _describe_part(part: Part[Any]) -> dict[str, Any]:
+    dropped, truncated = (
+        {reason: entry["rows"] for reason, entry in part.events(kind).items()}
+        for kind in ("dropped", "truncated")
+    )
+    return {
+        "rows": len(part),
+        "dropped_overlong": dropped.get("too long", 0),
+        "dropped": dropped,
+        "truncated": truncated,
+        "hub_datasets": [s.table.name for s in part.shares if is_hub_id(s.table.name)],
+        "fingerprint": part.fingerprint,
+    }
+
+
 def stored_form(recipe: Recipe) -> dict[str, Any]:
-    return redact(recipe.model_dump(mode="json"))
+    idle = set() if isinstance(recipe.method, OnlineMethod) else set(RL_ONLY)
+    return redact(recipe.model_dump(mode="json", exclude=idle))
 
 
 def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
@@ -76,9 +89,10 @@ def _changed_inputs(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Itera
             f"model.name: the files of {recipe['model']['name']}": manifest["model"]["fingerprint"]
         }
         for role, part in manifest["data"].items():
-            key = f"data.{role}: the rows of {recipe['data'][role]}, or their tokens,"
+            origin = recipe["data"].get(role) or recipe["data"]["train"]
+            key = f"data.{role}: the rows of {origin}, or their tokens,"
             found[key] = f"{part['rows']} rows, {part['fingerprint'][:12]}"
-        for spec, code in zip(recipe["reward"], manifest["rewards"].values(), strict=True):
+        for spec, code in zip(recipe.get("reward", ()), manifest["rewards"].values(), strict=True):
             found[f"reward: the contents of {spec}"] = code[:12]
         return found
 

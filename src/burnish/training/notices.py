@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from burnish.training.plan import Plan
+from burnish.training.plan import OnlinePlan, Plan
 
 log = logging.getLogger(__name__)
 
@@ -13,43 +13,49 @@ _CLIPS = ["clip_low", "clip_high", "clip_dual"]
 
 
 def announce(plan: Plan) -> None:
-    recipe = plan.recipe
-    log.info(
-        "Training %s (%s) with %s on %s in %s: %d steps of %d prompts x %d samples, from %d rows.",
-        recipe.model.name,
-        f"LoRA rank {recipe.model.lora.rank}" if recipe.model.lora else "all weights",
-        recipe.method.name,
-        recipe.device,
-        recipe.precision,
-        plan.steps,
-        recipe.train.batch_size,
-        recipe.method.group_size,
-        len(plan.data["train"].problems),
-    )
-    for warning in (
-        *_about_data(plan),
-        *_about_sampling(plan),
-        *_about_numerics(plan),
-        *_without_effect(plan),
-    ):
+    log.info(overview(plan))
+    for warning in (*about_data(plan), *about_settings(plan)):
         log.warning(warning)
 
 
-def _about_data(plan: Plan) -> Iterator[str]:
+def overview(plan: Plan) -> str:
+    recipe, lora = plan.recipe, plan.recipe.model.lora
+    weights = f"LoRA rank {lora.rank}" if lora else "all weights"
+    weights += " over nf4" if lora and recipe.model.quantization == "nf4" else ""
+    unit = f"prompts x {plan.method.group_size} samples" if isinstance(plan, OnlinePlan) else "rows"
+    return (
+        f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {recipe.device} in "
+        f"{recipe.precision}: {plan.steps} steps of {recipe.train.batch_size} {unit}, "
+        f"from {len(plan.data['train'])} rows."
+    )
+
+
+def about_data(plan: Plan) -> Iterator[str]:
+    forms = {"dropped": "dropped {} as {}", "truncated": "cut {} {}", "noted": "{} {}"}
     for role, part in plan.data.items():
-        if part.overlong:
-            yield (
-                f"data.{role}: dropped {part.overlong} overlong prompts, which leave no room for "
-                f"{plan.sampling.max_new_tokens} new tokens in train.max_length "
-                f"({plan.recipe.train.max_length})."
-            )
-    if "eval" in plan.data:
-        trained = {problem.tokens for problem in plan.data["train"].problems}
-        if leaked := sum(problem.tokens in trained for problem in plan.data["eval"].problems):
-            yield f"data.eval: {leaked} prompts are also in data.train, so they are not held out."
+        for kind, form in forms.items():
+            for reason, entry in part.events(kind).items():
+                rows = "1 row" if entry["rows"] == 1 else f"{entry['rows']} rows"
+                rows = f"each of {rows}" if kind == "noted" and entry["rows"] > 1 else rows
+                yield f"data.{role}: {form.format(rows, reason)}. First: {entry['first']}."
+        if role != "train" and (leaked := part.count_also_in(plan.data["train"])):
+            yield f"data.{role}: {leaked} prompts are also in data.train, so they are not held out."
+    if {"eval", "test"} <= plan.data.keys() and (
+        both := plan.data["test"].count_also_in(plan.data["eval"])
+    ):
+        yield f"data.test: {both} prompts are also in data.eval, so it is no independent test."
 
 
-def _about_sampling(plan: Plan) -> Iterator[str]:
+def about_settings(plan: Plan) -> Iterator[str]:
+    if isinstance(plan, OnlinePlan):
+        yield from _about_sampling(plan)
+    if not plan.source.tokens.stop_ids:
+        yield "The model has no end-of-sequence token, so it can never stop by itself."
+    yield from _about_numerics(plan)
+    yield from _without_effect(plan)
+
+
+def _about_sampling(plan: OnlinePlan) -> Iterator[str]:
     sampling = plan.sampling
     reshaping = {
         "top_p": sampling.top_p < 1,
@@ -63,8 +69,6 @@ def _about_sampling(plan: Plan) -> Iterator[str]:
             f"{', '.join(used)}: responses are not drawn from the policy's own distribution, "
             "which biases the gradient."
         )
-    if not sampling.stop_ids:
-        yield "The model has no end-of-sequence token, so every response runs to the length limit."
 
 
 def _about_numerics(plan: Plan) -> Iterator[str]:
@@ -82,6 +86,8 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
             f"optimizer.warmup_steps: the run has only {plan.schedule.updates} updates, "
             "so the rate never reaches its peak."
         )
+    if recipe.eval.best and (plan.eval_every or plan.steps) >= plan.steps:
+        yield "eval.best: only the last step is evaluated, so it is the best. Set eval.every."
 
 
 def _without_effect(plan: Plan) -> Iterator[str]:
@@ -89,12 +95,11 @@ def _without_effect(plan: Plan) -> Iterator[str]:
     recipe = plan.recipe
     conditions = [
         (recipe.device == "cuda", "on CUDA", "train", ["tf32"]),
-        (recipe.method.updates > 1, "if method.updates is above 1", "method", _CLIPS),
         (recipe.optimizer.weight_decay > 0, "with weight decay", "optimizer", ["no_decay"]),
         (recipe.sampling.temperature > 0, "above temperature 0", "sampling", ["top_p", "top_k"]),
     ]
-    for holds, condition, section_name, names in conditions:
-        section = getattr(recipe, section_name)
-        for name in () if holds else names:
-            if getattr(section, name) != type(section).model_fields[name].default:
-                yield f"{section_name}.{name} acts only {condition}, so it has no effect here."
+    if isinstance(plan, OnlinePlan):
+        conditions += [(plan.method.updates > 1, "if method.updates is above 1", "method", _CLIPS)]
+    for holds, condition, section, names in conditions:
+        for name in () if holds else getattr(recipe, section).changed(*names):
+            yield f"{section}.{name} acts only {condition}, so it has no effect here."

@@ -3,44 +3,37 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 from burnish.errors import NonFiniteError
 from burnish.evaluation.held_out import evaluate
 from burnish.evaluation.responses import Judge
 from burnish.learner import Learner, Update
 from burnish.objectives import ClippedPolicyLoss
+from burnish.recipe.data import Role
 from burnish.rewards import Context
 from burnish.sampling import LocalSampler
-from burnish.training.plan import Plan
+from burnish.training.plan import OnlinePlan
 from burnish.training.records import rollout_metrics, sample_records, update_metrics, with_additions
 from burnish.training.rollout import Collector, Rollout
+from burnish.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class StepResult:
-    metrics: dict[str, Any]
-    samples: list[dict[str, Any]]
-    rows_used: int
-
-
 class OnlineTrainer:
     def __init__(
-        self, plan: Plan, learner: Learner, sampler: LocalSampler, check: Callable[[], None]
+        self, plan: OnlinePlan, learner: Learner, sampler: LocalSampler, check: Callable[[], None]
     ) -> None:
         self.learner = learner
         self._plan, self._sampler, self._check = plan, sampler, check
-        self._method = method = plan.recipe.method
+        self._method = method = plan.method
         self._objective = ClippedPolicyLoss(method.clip_low, method.clip_high, method.clip_dual)
         self._judge = Judge(plan.source.tokenizer, plan.rewards)
         self._collector = Collector(plan, self._judge)
 
     def step(self, step: int, cursor: int) -> StepResult:
-        """If this raises a `BurnishError`, the learner is as it was before the step."""
         started = time.perf_counter()
         context = Context(step - 1, self._plan.steps)
         rollout = self._collect(step, cursor, context)
@@ -56,14 +49,14 @@ class OnlineTrainer:
         }
         metrics = with_additions(metrics, {name: fmean(v) for name, v in context.metrics.items()})
         if rollout is None:
-            return StepResult(metrics, [], self._collector.rows_wanted(cursor))
-        return StepResult(metrics, list(sample_records(step, rollout)), len(rollout.sampled))
+            return StepResult(metrics, self._collector.rows_wanted(cursor))
+        return StepResult(metrics, len(rollout.sampled), list(sample_records(step, rollout)))
 
-    def evaluate(self, step: int) -> dict[str, float]:
+    def evaluate(self, role: Role, step: int) -> dict[str, float]:
         plan, recipe, sampling = self._plan, self._plan.recipe, self._plan.sampling
         if recipe.eval.temperature is not None:
             sampling = replace(sampling, temperature=recipe.eval.temperature)
-        problems, context = plan.data["eval"].problems, Context(step, plan.steps)
+        problems, context = list(plan.data[role]), Context(step, plan.steps)
         with self._sampler.serving(self.learner.weight_version) as sample:
             return evaluate(
                 problems,

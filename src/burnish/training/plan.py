@@ -1,23 +1,25 @@
 """Check a recipe against its model, data and rewards, and settle what it leaves open."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from burnish.data import ProblemSet, load_problems
-from burnish.data.sources import Role
+from burnish.data import Encoder, Part, RowOrder, holds_chats, load_examples, load_problems
 from burnish.errors import InputError
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.configuring import context_length
 from burnish.recipe import Recipe
+from burnish.recipe.data import Role
+from burnish.recipe.methods import OnlineMethod, RewardModelling, Sft
 from burnish.rewards import Rewards
 from burnish.runs import check_starting_point
+from burnish.runs.tracking import check_installed
 from burnish.sampling import SamplingSettings
 
-_DEFAULT_RATES = {"full": 2e-6, "lora": 2e-5}
 _DEFAULT_NEW_TOKENS = 512
 _LENGTH_WITHOUT_CONTEXT = 8192
 
@@ -28,54 +30,75 @@ class Plan:
     """Resolved, but for the sizes that depend on the loaded model."""
     source: ModelSource
     hardware: Hardware
-    data: Mapping[Role, ProblemSet]
+    data: Mapping[Role, Part[Any]]
     rewards: Rewards
-    sampling: SamplingSettings
     steps: int
     schedule: Schedule
 
+    @cached_property
+    def order(self) -> RowOrder:
+        return self.data["train"].order(self.recipe.train.seed, self.recipe.data.shuffle)
+
+    def rows_at(self, cursor: int) -> list[int]:
+        """A run counted in epochs ends each with a short batch; any other runs on into the next."""
+        size = self.recipe.train.batch_size
+        count = size if self.recipe.train.steps else min(size, self.order.left_in_epoch(cursor))
+        return [self.order[cursor + offset] for offset in range(count)]
+
     @property
-    def longest_prompt(self) -> int:
-        return max(len(p.tokens) for part in self.data.values() for p in part.problems)
+    def eval_every(self) -> int | None:
+        if share := self.recipe.eval.every_epochs:
+            return _steps_in(share, self.recipe, self.data)
+        return self.recipe.eval.every
+
+    @property
+    def longest_row(self) -> int:
+        return max(int(part.facts["longest"].max()) for part in self.data.values())
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_prompt + self.sampling.max_new_tokens
+        return self.longest_row
 
 
-def make_plan(recipe: Recipe, earlier: Mapping[str, Any]) -> Plan:
+@dataclass(frozen=True)
+class OnlinePlan(Plan):
+    """Its rows are prompts."""
+
+    method: OnlineMethod
+    sampling: SamplingSettings
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_row + self.sampling.max_new_tokens
+
+
+def make_plan(
+    recipe: Recipe, earlier: Mapping[str, Any], check: Callable[[], None] = lambda: None
+) -> Plan:
     """`earlier` is the manifest of the run being resumed, whose choices hold; or empty."""
     choices = earlier.get("choices", {})
     precision = choices.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
     hardware = choose_hardware(recipe.device, precision)
-    rewards = Rewards(recipe.reward)
-    check_starting_point(Path(recipe.model.name).expanduser())
-    same_model = earlier and earlier["model"]["name"] == recipe.model.name
-    source = open_model(recipe.model, earlier["model"]["revision"] if same_model else None)
-    max_length, max_new_tokens = _lengths(recipe, source)
-    data = _load_data(recipe, source, max_length - max_new_tokens)
-    for part in data.values():
-        rewards.check(part.problems)
-    sampling = SamplingSettings(
-        **recipe.sampling.model_dump() | {"max_new_tokens": max_new_tokens},
-        stop_ids=source.stop_ids,
-    )
-    steps = _steps(recipe, len(data["train"].problems))
+    check_installed(recipe.tracking)
+    rewards = Rewards(recipe.reward, hardware.device.type)
+    source = _open_model(recipe, earlier)
+    recipe = _with_lengths(recipe, source)
+    data = _load_data(recipe, source, rewards, check)
+    steps = recipe.train.steps or _steps_in(recipe.train.epochs or 1, recipe, data)
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
-    resolved = with_settings(
-        recipe,
-        {
-            "model": source.settings,
-            "method.overlong_buffer": _overlong_buffer(recipe, max_new_tokens),
-            "sampling.max_new_tokens": max_new_tokens,
-            "train.max_length": max_length,
-            "train.epochs": None if recipe.train.steps else recipe.train.epochs or 1.0,
-            "optimizer.lr": schedule.peak,
-            "device": hardware.device.type,
-            "precision": hardware.precision,
-        },
-    )
-    return Plan(resolved, source, hardware, data, rewards, sampling, steps, schedule)
+    resolved = {
+        "model": source.settings,
+        "train.epochs": None if recipe.train.steps else recipe.train.epochs or 1.0,
+        "optimizer.lr": schedule.peak,
+        "device": hardware.device.type,
+        "precision": hardware.precision,
+    }
+    recipe = with_settings(recipe, resolved)
+    common = recipe, source, hardware, data, rewards, steps, schedule
+    if not isinstance(recipe.method, OnlineMethod):
+        return Plan(*common)
+    sampling = SamplingSettings(**recipe.sampling.model_dump(), stop_ids=source.tokens.stop_ids)
+    return OnlinePlan(*common, recipe.method, sampling)
 
 
 def with_settings(section: Any, settings: Mapping[str, Any]) -> Any:
@@ -87,9 +110,28 @@ def with_settings(section: Any, settings: Mapping[str, Any]) -> Any:
     return section
 
 
-def _lengths(recipe: Recipe, source: ModelSource) -> tuple[int, int]:
-    context, limit = context_length(source.config), recipe.sampling.max_new_tokens
-    length = recipe.train.max_length
+def _open_model(recipe: Recipe, earlier: Mapping[str, Any]) -> ModelSource:
+    method = recipe.method
+    check_starting_point(Path(recipe.model.name).expanduser())
+    same_model = earlier and earlier["model"]["name"] == recipe.model.name
+
+    def needs_template() -> bool:
+        """RL cannot teach a template: the model must already follow one to earn any reward."""
+        if isinstance(method, OnlineMethod):
+            return False
+        return holds_chats(recipe.data, pairs=not isinstance(method, Sft))
+
+    return open_model(
+        recipe.model,
+        earlier["model"]["revision"] if same_model else None,
+        isinstance(method, RewardModelling),
+        recipe.data.template_args,
+        needs_template,
+    )
+
+
+def _with_lengths(recipe: Recipe, source: ModelSource) -> Recipe:
+    context, length = context_length(source.config), recipe.train.max_length
     if length == "auto":
         length = context or _LENGTH_WITHOUT_CONTEXT
     if context and length > context:
@@ -97,6 +139,14 @@ def _lengths(recipe: Recipe, source: ModelSource) -> tuple[int, int]:
             f"train.max_length: {length} is beyond the model's context of {context} tokens. "
             f"Set it to {context} or less."
         )
+    lengths = {"train.max_length": length}
+    if isinstance(recipe.method, OnlineMethod):
+        lengths |= _response_lengths(recipe, recipe.method, length)
+    return with_settings(recipe, lengths)
+
+
+def _response_lengths(recipe: Recipe, method: OnlineMethod, length: int) -> dict[str, int]:
+    limit = recipe.sampling.max_new_tokens
     if limit == "auto":
         limit = max(1, min(_DEFAULT_NEW_TOKENS, length // 2))
     if limit >= length:
@@ -104,36 +154,41 @@ def _lengths(recipe: Recipe, source: ModelSource) -> tuple[int, int]:
             f"sampling.max_new_tokens: {limit} leaves no room for a prompt in the model's context "
             f"of {length} tokens. Lower it."
         )
-    return length, limit
+    if (buffer := method.buffer_tokens(limit)) > limit:
+        raise InputError(
+            f"method.overlong_buffer: {buffer} exceeds sampling.max_new_tokens ({limit}), "
+            "so every response would be penalised. Lower it."
+        )
+    return {"sampling.max_new_tokens": limit, "method.overlong_buffer": buffer}
 
 
-def _load_data(recipe: Recipe, source: ModelSource, room: int) -> dict[Role, ProblemSet]:
-    settings, tokenizer = recipe.data, source.tokenizer
-    data: dict[Role, ProblemSet] = {
-        "train": load_problems(settings.train, "train", settings.columns, tokenizer, room)
+def _load_data(
+    recipe: Recipe, source: ModelSource, rewards: Rewards, check: Callable[[], None]
+) -> dict[Role, Part[Any]]:
+    settings, length = recipe.data, int(recipe.train.max_length)
+    template, system = source.tokens.template, settings.system_prompt
+    encoder = Encoder(source.tokenizer, template, source.vocabulary, system, source.pad_id)
+    data: dict[Role, Part[Any]]
+    if isinstance(recipe.method, OnlineMethod):
+        data = load_problems(settings, encoder, length - int(recipe.sampling.max_new_tokens))
+        for part in data.values():
+            rewards.check(list(part))
+    else:
+        data = load_examples(settings, recipe.method, encoder, length, check)
+    return {
+        role: part.first(recipe.eval.limit) if role == "eval" else part
+        for role, part in data.items()
     }
-    if settings.eval is not None:
-        held_out = load_problems(settings.eval, "eval", settings.columns, tokenizer, room)
-        data["eval"] = replace(held_out, problems=held_out.problems[: recipe.eval.limit])
-    vocabulary = source.config.get_text_config().vocab_size
-    for problem in (problem for part in data.values() for problem in part.problems):
-        if max(problem.tokens) >= vocabulary:
-            raise InputError(
-                f"{problem.place}: the tokenizer makes token {max(problem.tokens)} of this prompt, "
-                f"but the model knows only {vocabulary} tokens. Check model.tokenizer."
-            )
-    return data
 
 
-def _steps(recipe: Recipe, rows: int) -> int:
-    per_epoch = math.ceil(rows / recipe.train.batch_size)
-    return recipe.train.steps or max(1, _round_up((recipe.train.epochs or 1) * per_epoch))
+def _steps_in(epochs: float, recipe: Recipe, data: Mapping[Role, Part[Any]]) -> int:
+    return max(1, _round_up(epochs * math.ceil(len(data["train"]) / recipe.train.batch_size)))
 
 
 def _schedule(recipe: Recipe, steps: int, earlier_warmup: int | None) -> Schedule:
-    settings, updates = recipe.optimizer, steps * recipe.method.updates
-    default_rate = _DEFAULT_RATES["lora" if recipe.model.lora else "full"]
-    peak = default_rate if settings.lr == "auto" else settings.lr
+    settings, method = recipe.optimizer, recipe.method
+    updates = steps * (method.updates if isinstance(method, OnlineMethod) else 1)
+    peak = method.rates[bool(recipe.model.lora)] if settings.lr == "auto" else settings.lr
     warmup = settings.warmup_steps or _round_up(settings.warmup_ratio * updates)
     # A run that is extended does not warm up again.
     warmup = warmup if earlier_warmup is None else earlier_warmup
@@ -142,13 +197,3 @@ def _schedule(recipe: Recipe, steps: int, earlier_warmup: int | None) -> Schedul
 
 def _round_up(value: float) -> int:
     return math.ceil(round(value, 9))  # 0.07 * 100 is a little over 7.
-
-
-def _overlong_buffer(recipe: Recipe, max_new_tokens: int) -> int:
-    buffer = recipe.method.buffer_tokens(max_new_tokens)
-    if buffer > max_new_tokens:
-        raise InputError(
-            f"method.overlong_buffer: {buffer} exceeds sampling.max_new_tokens ({max_new_tokens}), "
-            "so every response would be penalised. Lower it."
-        )
-    return buffer

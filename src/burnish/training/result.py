@@ -1,14 +1,13 @@
 """What a finished run reports."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from burnish.evaluation.intervals import Estimate
 from burnish.runs import RunFolder
-
-EVAL_PREFIX = "eval_"
-BASELINE_PREFIX = "eval_before_"
+from burnish.runs.outcome import held_out_scores
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,22 @@ class RunResult:
         return cls(folder.path, folder.model, list(folder.metrics))
 
     def summary(self) -> str:
-        """The held-out score before and after training, and where the model is."""
+        """The held-out scores before and after training, and where the model is."""
         lines = []
-        for name in ("accuracy", "reward") if self.metrics else ():
-            before = Estimate.from_metrics(self.metrics[0], BASELINE_PREFIX + name)
-            after = Estimate.from_metrics(self.metrics[-1], EVAL_PREFIX + name)
-            if before and after:
-                lines.append(f"Held-out {name} before: {before.describe(name == 'accuracy')}")
-                lines.append(f"Held-out {name} after:  {after.describe(name == 'accuracy')}")
-                break
+        if self.metrics:
+            scores = held_out_scores(self.metrics)
+            before = headline(scores.before)
+            for name, after in headline(scores.after).items():
+                lines += [f"Held-out {name} before: {before[name]}"] if name in before else []
+                lines += [f"Held-out {name} after:  {after}"]
+            lines += [f"Test {name}: {text}" for name, text in headline(scores.test).items()]
+            if scores.step != self.metrics[-1]["step"]:
+                lines += [f"The result has the weights of step {scores.step}, which was best."]
         return "\n".join([*lines, f"The model is in {self.model}"])
+
+
+def headline(scores: Mapping[str, Any]) -> dict[str, str]:
+    """An evaluation's main figures, in words."""
+    names = ("loss", "accuracy" if "accuracy" in scores else "reward")
+    estimates = {name: Estimate.from_metrics(scores, name) for name in names}
+    return {name: e.describe(name == "accuracy") for name, e in estimates.items() if e}

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from burnish.batch import Episode
-from burnish.data import RowOrder
 from burnish.errors import TrainingError
 from burnish.evaluation.responses import Group, Judge
 from burnish.objectives import group_advantages, has_signal, loss_weights, overlong_penalties
 from burnish.rewards import Context
 from burnish.sampling import Sample
 from burnish.seeds import derive_seed
-from burnish.training.plan import Plan
+from burnish.training.plan import OnlinePlan
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +32,14 @@ class Rollout:
 
 
 class Collector:
-    def __init__(self, plan: Plan, judge: Judge) -> None:
-        self._plan, self._judge, self._method = plan, judge, plan.recipe.method
-        self._problems = plan.data["train"].problems
-        self._order = RowOrder(
-            len(self._problems), plan.recipe.train.seed, plan.recipe.data.shuffle
-        )
+    def __init__(self, plan: OnlinePlan, judge: Judge) -> None:
+        self._plan, self._judge, self._method = plan, judge, plan.method
+        self._problems, self._order = plan.data["train"], plan.order
 
     def rows_wanted(self, cursor: int) -> int:
-        """A run counted in epochs ends each with a short batch; any other runs on into the next."""
-        train = self._plan.recipe.train
-        if train.steps or self._method.dynamic_sampling:
-            return train.batch_size
-        return min(train.batch_size, self._order.left_in_epoch(cursor))
+        if self._method.dynamic_sampling:
+            return self._plan.recipe.train.batch_size
+        return len(self._plan.rows_at(cursor))
 
     def collect(self, step: int, cursor: int, sample: Sample, context: Context) -> Rollout:
         """Takes one row from the data, starting at `cursor`, for each group that it samples."""

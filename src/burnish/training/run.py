@@ -1,38 +1,45 @@
 """Wire a run together: plan it, pick up where it stopped, load the model and start the loop."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
-
 from burnish.errors import InputError, Interrupted, WriteError
+from burnish.evaluation.offline import Scorer
 from burnish.learner import Learner
 from burnish.model import Policy, load_policy
-from burnish.model.process import numerics, reusing_memory
+from burnish.model.process import numerics, reusing_memory, without_progress_bars
 from burnish.model.sizing import auto_micro_batch_tokens, auto_slots
 from burnish.recipe import Recipe
-from burnish.runs import RunFolder
+from burnish.recipe.methods import Dpo
+from burnish.runs import Checkpoint, RunFolder
+from burnish.runs.tracking import Trackers
 from burnish.sampling import LocalSampler
 from burnish.training.display import Display
 from burnish.training.loop import Loop
 from burnish.training.manifest import check_resumable, describe, stored_form
 from burnish.training.notices import announce
+from burnish.training.offline import OfflineTrainer
 from burnish.training.online import OnlineTrainer
-from burnish.training.plan import Plan, make_plan, with_settings
+from burnish.training.plan import OnlinePlan, Plan, make_plan, with_settings
+from burnish.training.reference import Reference
+from burnish.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+Check = Callable[[], None]
 
 _MICRO_BATCH, _SLOTS = "train.micro_batch_tokens", "engine.slots"
 
 
-def run(recipe: Recipe, folder: RunFolder, display: Display, check: Callable[[], None]) -> None:
+def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> None:
     # A folder in which nothing was trained binds nothing, so a first mistake can just be fixed.
     earlier = folder.manifest if folder.has_progress else {}
-    with _without_progress_bars():
-        plan = _with_earlier_sizes(make_plan(recipe, earlier), earlier)
+    with without_progress_bars():
+        plan = _with_earlier_sizes(make_plan(recipe, earlier, check), earlier)
         manifest = describe(plan)
         if earlier:
             check_resumable(earlier, manifest, folder.path)
@@ -47,13 +54,42 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Callable[[],
 
 
 def _train(
-    plan: Plan,
-    manifest: Mapping[str, Any],
-    folder: RunFolder,
-    display: Display,
-    check: Callable[[], None],
+    plan: Plan, manifest: Mapping[str, Any], folder: RunFolder, display: Display, check: Check
 ) -> None:
-    recipe, train = plan.recipe, plan.recipe.train
+    recipe, train, checkpoint = plan.recipe, plan.recipe.train, _checkpoint_to_resume(folder)
+    reference = Reference(plan, manifest, folder.path) if isinstance(recipe.method, Dpo) else None
+    if checkpoint and reference and not reference.complete:
+        _complete_reference(plan, reference, check)
+    source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
+    with reusing_memory():  # A block of its own, which hands back what only loading needed.
+        policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
+        sizes = _sizes(plan, policy)
+        tokens = sizes[_MICRO_BATCH]
+        learner = Learner(
+            policy, masters, recipe.optimizer, tokens, train.seed, train.gradient_checkpointing
+        )
+    scorer = Scorer(policy, tokens, check)
+    trainer: Trainer
+    if isinstance(plan, OnlinePlan):
+        trainer = OnlineTrainer(
+            plan, learner, LocalSampler(policy, sizes[_SLOTS], tokens, check), check
+        )
+    else:
+        trainer = OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
+    choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **sizes}
+    resolved, step = stored_form(with_settings(recipe, sizes)), checkpoint.step if checkpoint else 0
+    folder.begin({**manifest, "choices": choices, "recipe": resolved}, step)
+    with (
+        Trackers(recipe.tracking, folder, step) as trackers,
+        _recording_status(folder),
+        reusing_memory(),
+    ):
+        if reference:
+            reference.fill(scorer)
+        Loop(plan, trainer, folder, display, trackers, check, checkpoint).run()
+
+
+def _checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
     checkpoint = folder.checkpoints.newest_intact()
     if checkpoint:
         log.info("Resuming from step %d.", checkpoint.step)
@@ -64,23 +100,18 @@ def _train(
         )
     elif folder.has_progress:
         log.warning("The run stopped before its first checkpoint, so it starts again.")
-    source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
-    with reusing_memory():  # A block of its own, which hands back what only loading needed.
-        policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
-        tokens, slots = _sizes(plan, policy)
-        learner = Learner(
-            policy, masters, recipe.optimizer, tokens, train.seed, train.gradient_checkpointing
-        )
-    trainer = OnlineTrainer(plan, learner, LocalSampler(policy, slots, tokens, check), check)
-    loop = Loop(plan, trainer, folder, display, check, checkpoint)
-    sizes = {_MICRO_BATCH: tokens, _SLOTS: slots}
-    choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **sizes}
-    resolved = stored_form(with_settings(recipe, sizes))
-    folder.begin(
-        {**manifest, "choices": choices, "recipe": resolved}, checkpoint.step if checkpoint else 0
+    return checkpoint
+
+
+def _complete_reference(plan: Plan, reference: Reference, check: Check) -> None:
+    """A run that was extended reaches new rows, for which the starting weights are needed again."""
+    policy, _ = load_policy(
+        plan.source, plan.hardware, plan.longest_sequence, plan.recipe.train.seed
     )
-    with _recording_status(folder), reusing_memory():
-        loop.run()
+    with reusing_memory():
+        reference.fill(Scorer(policy, _sizes(plan, policy)[_MICRO_BATCH], check))
+    del policy, _
+    gc.collect()  # Its modules refer to themselves.
 
 
 def _with_earlier_sizes(plan: Plan, earlier: Mapping[str, Any]) -> Plan:
@@ -89,18 +120,22 @@ def _with_earlier_sizes(plan: Plan, earlier: Mapping[str, Any]) -> Plan:
     if not earlier or earlier["hardware"]["device"] != recipe.device:
         return plan
     asked = {_MICRO_BATCH: recipe.train.micro_batch_tokens, _SLOTS: recipe.engine.slots}
-    kept = {key: earlier["choices"][key] for key, value in asked.items() if value == "auto"}
+    kept = {key: size for key, size in earlier["choices"].items() if asked.get(key) == "auto"}
     return replace(plan, recipe=with_settings(recipe, kept))
 
 
-def _sizes(plan: Plan, policy: Policy) -> tuple[int, int]:
+def _sizes(plan: Plan, policy: Policy) -> dict[str, int]:
     train, slots = plan.recipe.train, plan.recipe.engine.slots
     tokens = train.micro_batch_tokens
     if tokens == "auto":
-        tokens = auto_micro_batch_tokens(
-            policy, train.gradient_checkpointing, plan.longest_prompt, plan.sampling.max_new_tokens
-        )
-    return tokens, auto_slots(policy, plan.longest_sequence) if slots == "auto" else slots
+        tokens = auto_micro_batch_tokens(policy, train.gradient_checkpointing)
+        if isinstance(plan, OnlinePlan):
+            # A group that is split repeats its prompt, which should be at most half of the work.
+            tokens = max(tokens, plan.longest_sequence, 2 * plan.longest_row)
+    if not isinstance(plan, OnlinePlan):
+        return {_MICRO_BATCH: tokens}
+    slots = auto_slots(policy, plan.longest_sequence) if slots == "auto" else slots
+    return {_MICRO_BATCH: tokens, _SLOTS: slots}
 
 
 @contextmanager
@@ -113,15 +148,3 @@ def _recording_status(folder: RunFolder) -> Iterator[None]:
             folder.set_status("interrupted" if stopped else "failed")
         raise
     folder.set_status("complete")
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """transformers draws a bar for every load and save, which would tear ours apart."""
-    previous = transformers_logging.set_tqdm_hook(
-        lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True})
-    )
-    try:
-        yield
-    finally:
-        transformers_logging.set_tqdm_hook(previous)

@@ -1,5 +1,6 @@
 """Choose the attention kernel for a batch, and plan it once for all layers."""
 
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -21,8 +22,9 @@ _FEWEST_TOKENS_FOR_FLEX = 129
 class TreeAttention:
     """Each token attends to itself and its ancestors."""
 
-    def __init__(self, tree: PrefixTree, hardware: Hardware) -> None:
-        self._tree = tree
+    def __init__(self, tree: PrefixTree, hardware: Hardware, dropout: float = 0.0) -> None:
+        """`dropout` takes the place of the model's own rate."""
+        self._tree, self._dropout = tree, dropout
         self._products = hardware.products
         self._tiles = cache(partial(plan_tiles, tree, device=hardware.device))
         self._block_mask = cache(partial(block_mask, tree, device=hardware.device))
@@ -31,6 +33,8 @@ class TreeAttention:
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
+        if self._dropout:
+            options = replace(options, dropout=self._dropout)
         if varlen_serves(self._tree, query, value, options):
             return varlen(query, key, value, self._spans(), options)
         if flex_serves(query, options) and len(self._tree) >= _FEWEST_TOKENS_FOR_FLEX:

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 import xxhash
 
+from burnish.caching import cache_folder
 from burnish.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -88,8 +89,7 @@ def _library(target: str) -> ctypes.CDLL | None:
         sources = [source for source in sources if source.stem != "thin_product"]
     command = [*_COMMAND, *_TARGETS[target]]
     content = b"".join([" ".join(command).encode(), *map(Path.read_bytes, _SOURCES)])
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    path = cache_home / "burnish" / f"kernels-{xxhash.xxh3_128_hexdigest(content)}.so"
+    path = cache_folder() / f"kernels-{xxhash.xxh3_128_hexdigest(content)}.so"
     try:
         if not path.exists():
             _compile([*command, *map(str, sources)], path)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 
 from burnish.data import Problem
-from burnish.data.columns import find_column, no_column_error
+from burnish.data.columns import first_present
+from burnish.data.problems import ANSWER_COLUMNS
 from burnish.errors import InputError
 from burnish.rewards.maths.extraction import final_answer, reference_answer
 from burnish.rewards.maths.numbers import last_number, parse_number
@@ -29,8 +30,11 @@ class MathReward:
         if not lacking:
             return
         row, place = lacking[0].row, lacking[0].place
-        if len(lacking) == len(problems) and not find_column(row, "answer", None, place):
-            raise no_column_error("answer", row, place)
+        if len(lacking) == len(problems) and not first_present(row, ANSWER_COLUMNS):
+            raise InputError(
+                f"{place}: no answer column (looked for {', '.join(ANSWER_COLUMNS)}). "
+                f"Set data.columns.answer to one of: {', '.join(map(str, row))}."
+            )
         raise InputError(
             f"{place}: the math reward needs an answer, as text or a number. "
             f"Fill or remove the {len(lacking)} rows without one."

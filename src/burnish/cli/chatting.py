@@ -1,0 +1,59 @@
+"""The terminal's side of a chat. Answers go to standard output, and reasoning to standard error."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TextIO
+
+from rich.console import Console
+
+from burnish.console import printable
+from burnish.errors import InputError
+from burnish.recipe.text_formats import parse_yaml
+
+if TYPE_CHECKING:
+    from burnish import Conversation
+
+
+def parse_arguments(pairs: Iterable[str]) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f"--template-arg {pair!r}: write it as key=value.")
+        arguments[key] = parse_yaml(value, key)
+    return arguments
+
+
+def converse(conversation: "Conversation", answers: TextIO, aside: Console) -> None:
+    typed = sys.stdin.isatty()
+    while True:
+        if typed:
+            aside.print("> ", end="", style="bold")
+        if not (line := sys.stdin.readline()):
+            return
+        try:
+            if line.strip() == "/new":
+                conversation.messages.clear()
+            elif line.strip():
+                _show_reply(conversation, line.strip(), answers, aside)
+        except (InputError, KeyboardInterrupt) as error:  # At a keyboard, only this reply is lost.
+            if not typed:
+                raise
+            aside.print(f"\n{error}")
+
+
+def _show_reply(conversation: "Conversation", text: str, answers: TextIO, aside: Console) -> None:
+    reasoning = False
+    for piece in conversation.ask(text):
+        if piece.reasoning:
+            label = "" if reasoning else "Reasoning: "
+            aside.print(label + printable(piece.reasoning), end="", style="dim", soft_wrap=True)
+            reasoning = True
+        if piece.answer:
+            if reasoning:
+                aside.print("\n")
+                reasoning = False
+            print(printable(piece.answer), end="", file=answers, flush=True)
+    if reasoning:
+        aside.print()
+    print(file=answers, flush=True)

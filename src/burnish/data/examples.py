@@ -1,0 +1,51 @@
+"""What a row teaches, whatever format it came in."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.templates import Message
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    prompt_length: int = 0
+    """So many opening messages are only context, even the assistant's."""
+
+    @property
+    def replies(self) -> list[int]:
+        """Where the turns to learn are. One that opens the chat has no prompt, so it is context."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant"
+            and index >= max(1, self.prompt_length)
+            and message.get("weight", 1)
+        ]
+
+
+@dataclass(frozen=True)
+class Text:
+    """A completion to learn after a prompt. A document is a completion with an empty prompt."""
+
+    prompt: str
+    completion: str
+    is_exchange: bool = False
+    """Whether it becomes a chat of two turns, where there is a chat template."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    chosen: Chat | Text
+    rejected: Chat | Text
+
+
+Example = Chat | Text | Pair
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """A chat that has a system message keeps its own."""
+    if not system or messages[0]["role"] in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

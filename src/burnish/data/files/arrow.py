@@ -1,0 +1,44 @@
+"""Rows that were stored through Arrow: Parquet files, and `datasets` objects."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from burnish.data.records import Record
+from burnish.errors import InputError, first_line
+
+_ROWS_AT_A_TIME = 512
+
+
+def read_parquet(content: IO[bytes], name: str) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False) as file:
+            batches = file.iter_batches(_ROWS_AT_A_TIME)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from numbered(name, rows, file.schema_arrow)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{name}: not a readable Parquet file: {first_line(error)}.") from None
+
+
+def numbered(name: str, rows: Iterable[Any], schema: Any = None) -> Iterator[Record]:
+    if schema is None:
+        schema = getattr(getattr(rows, "features", None), "arrow_schema", ())
+    nested = {column.name: column.type for column in schema if column.type.num_fields}
+    for number, row in enumerate(rows, start=1):
+        if nested:
+            row = row | {
+                key: _unpadded(row[key], kind) for key, kind in nested.items() if key in row
+            }
+        yield Record(f"{name}, row {number}", row)
+
+
+def _unpadded(value: Any, kind: Any) -> Any:
+    """Arrow gives every object the keys of all the others, as nulls. Take those out again."""
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_unpadded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "get_field_index"):
+        present = (member for member in kind if value.get(member.name) is not None)
+        return {member.name: _unpadded(value[member.name], member.type) for member in present}
+    return value

@@ -1,0 +1,160 @@
+"""JSON rows: one after another, or in one array. The content decides, since suffixes mislead."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from typing import Any, Self, TextIO
+
+from burnish.data.files.text import NOT_TEXT, UNDECODED
+from burnish.data.records import (
+    NESTING_LEVELS,
+    ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Record,
+)
+from burnish.errors import InputError, first_line
+from burnish.recipe.text_formats import without_repeats
+
+_WRAPPERS = ("data", "rows", "examples")
+_WRAPPER_OPENING = re.compile(rf'\{{[^\[]*?"({"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)')
+# Byte-order marks turn up between rows when files are concatenated.
+_SPACE = re.compile("[ \t\n\ufeff]*")
+_BETWEEN_ROWS = re.compile("[ \t\n\ufeff,]*")
+
+
+class WrittenFloat(float):
+    """As text it stays as it was written, so that an answer of 4.50 does not become 4.5."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> float | Self:
+        if repr(float(text)) == text:
+            return float(text)
+        number = cls(text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=WrittenFloat.parse)
+
+
+class _Scanner:
+    """A window on the text that always reaches one whole row ahead."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self.text, self.at, self.line = file, "", 0, 1
+        self._exhausted = False
+        self.advance(0)
+
+    @property
+    def next(self) -> str:
+        return self.text[self.at : self.at + 1]
+
+    def advance(self, to: int) -> None:
+        self.line += self.text.count("\n", self.at, to)
+        self.at = to
+        if len(self.text) - to <= ROW_CHARACTERS and not self._exhausted:
+            more = self._file.read(2 * ROW_CHARACTERS)
+            self.text, self.at, self._exhausted = self.text[to:] + more, 0, not more
+
+    def skip(self, pattern: re.Pattern[str]) -> None:
+        while (found := pattern.match(self.text, self.at)) and found.end() > self.at:
+            self.advance(found.end())
+
+    def peek(self) -> tuple[Any, int]:
+        """The value that starts here, and where it ends."""
+        try:
+            value, end = _DECODER.raw_decode(self.text, self.at)
+        except json.JSONDecodeError as error:
+            ran_out = not self._exhausted and self.text.find("\n", error.pos) < 0
+            raise BadRow(TOO_LARGE if ran_out else f"not valid JSON: {error.msg}") from None
+        except RecursionError:
+            raise BadRow(TOO_DEEP) from None
+        except ValueError as error:
+            raise BadRow(first_line(error)) from None
+        return value, end
+
+    def take(self) -> Any:
+        """A value that is well-formed but unusable comes back as a `BadRow`."""
+        value, end = self.peek()
+        written = self.text[self.at : end]
+        self.advance(end)
+        if len(written) > ROW_CHARACTERS:
+            return BadRow(TOO_LARGE)
+        if not written.isascii() and UNDECODED.search(written):
+            return BadRow(NOT_TEXT)
+        may_be_deep = written.count("[") + written.count("{") > NESTING_LEVELS
+        return BadRow(TOO_DEEP) if may_be_deep and is_too_deep(value) else value
+
+
+def read_json(file: TextIO, name: str) -> Iterator[Record]:
+    scanner = _Scanner(file)
+    scanner.skip(_SPACE)
+    wrapper = _WRAPPER_OPENING.match(scanner.text, scanner.at)
+    if (scanner.next != "[" and not wrapper) or _is_one_of_several(scanner):
+        return _one_after_another(scanner, name)
+    scanner.advance(wrapper.end() if wrapper else scanner.at)
+    return _array(scanner, name, wrapped=bool(wrapper))
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING_LEVELS + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [part for n in nested for part in (n.values() if isinstance(n, dict) else n)]
+    return True
+
+
+def _is_one_of_several(scanner: _Scanner) -> bool:
+    with suppress(BadRow):
+        return bool(scanner.text[scanner.peek()[1] :].strip())
+    return False
+
+
+def _one_after_another(scanner: _Scanner, name: str) -> Iterator[Record]:
+    while scanner.next:
+        place = f"{name}, line {scanner.line}"
+        try:
+            row = scanner.take()
+        except BadRow as fault:
+            row = fault
+            _pass_broken_row(scanner)
+        yield Record(place, row)
+        scanner.skip(_BETWEEN_ROWS)
+
+
+def _pass_broken_row(scanner: _Scanner) -> None:
+    """A row that is spread over several lines ends where the next starts in the first column."""
+    spread = scanner.text.startswith(("{\n", "[\n"), scanner.at)
+    scanner.skip(re.compile(r"[^\n]*"))
+    if spread:
+        scanner.skip(re.compile(r"[^\n]+|\n(?![{\[])"))
+
+
+def _array(scanner: _Scanner, name: str, wrapped: bool) -> Iterator[Record]:
+    scanner.advance(scanner.at + 1)
+    for number in count(1):
+        scanner.skip(_BETWEEN_ROWS)
+        place = f"{name}, row {number} (line {scanner.line})"
+        if scanner.next == "]":
+            break
+        if not scanner.next:
+            raise InputError(f"{name}, line {scanner.line}: the file ends inside its array.")
+        try:
+            yield Record(place, scanner.take())
+        except BadRow as fault:  # There is no telling where the next row starts.
+            raise InputError(f"{place}: {fault}.") from None
+    scanner.advance(scanner.at + 1)
+    scanner.skip(_SPACE)
+    if scanner.next and not wrapped:
+        raise InputError(f"{name}, line {scanner.line}: not valid JSON: text follows the array.")

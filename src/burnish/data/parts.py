@@ -1,0 +1,138 @@
+"""Prepared sources, mixed and split into the training, evaluation and test parts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from burnish.data.order import MixedOrder, RowOrder
+from burnish.data.records import Tally
+from burnish.errors import InputError
+from burnish.recipe.data import ROLES, Data, Role, Rows, Source
+
+T = TypeVar("T")
+
+FACTS = np.dtype([("key", "<u8"), ("tokens", "<i4"), ("trained", "<i4"), ("longest", "<i4")])
+"""What is known of each row without reading it. Rows with the same prompt have the same key."""
+
+
+def key_of(prompt: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(prompt)
+
+
+@dataclass(frozen=True)
+class Table(Generic[T]):
+    """The usable rows of one source."""
+
+    name: str
+    read: Callable[[int], T]
+    facts: NDArray[np.void]
+    tally: Tally
+    fingerprint: str
+    """Changes with the rows, and with how the tokenizer and its template render them."""
+    flags_seen: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Share(Generic[T]):
+    table: Table[T]
+    rows: NDArray[np.int64]
+    weight: float | None = None
+    split_off: bool = False
+    """Whether these rows were taken from a training source, which reports its own drops."""
+
+
+class Part(Generic[T]):
+    def __init__(self, shares: Sequence[Share[T]]) -> None:
+        self.shares = [share for share in shares if len(share.rows) or not share.split_off]
+        self.facts = np.concatenate([share.table.facts[share.rows] for share in shares])
+        self._starts = np.cumsum([0, *(len(share.rows) for share in self.shares)])
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __getitem__(self, index: int) -> T:
+        source = int(np.searchsorted(self._starts, index, side="right")) - 1
+        share = self.shares[source]
+        return share.table.read(int(share.rows[index - self._starts[source]]))
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self)))
+
+    def events(self, kind: str) -> dict[str, dict[str, Any]]:
+        """The tallies of its sources, added up."""
+        total: dict[str, dict[str, Any]] = {}
+        for share in (share for share in self.shares if not share.split_off):
+            for reason, entry in share.table.tally.of(kind).items():
+                total.setdefault(reason, entry | {"rows": 0})["rows"] += entry["rows"]
+        return total
+
+    @property
+    def fingerprint(self) -> str:
+        own = [share.table.fingerprint for share in self.shares]
+        return own[0] if len(own) == 1 else xxhash.xxh3_128_hexdigest(" ".join(own).encode())
+
+    def order(self, seed: int, shuffle: bool) -> RowOrder:
+        if weights := [share.weight for share in self.shares if share.weight]:
+            return MixedOrder([len(share.rows) for share in self.shares], weights, seed, shuffle)
+        return RowOrder(len(self), seed, shuffle)
+
+    def first(self, count: int | None) -> "Part[T]":
+        ends = (None if count is None else max(0, count - start) for start in self._starts)
+        return Part([replace(s, rows=s.rows[:e]) for s, e in zip(self.shares, ends, strict=False)])
+
+    def count_also_in(self, other: "Part[Any]") -> int:
+        return int(np.isin(self.facts["key"], other.facts["key"]).sum())
+
+
+def assemble(
+    settings: Data, prepare: Callable[[Source | Rows, Role], Table[T]]
+) -> dict[Role, Part[T]]:
+    shares: dict[Role, list[Share[T]]] = {role: [] for role in ROLES}
+    for role in ROLES:
+        for source in settings.sources(role):
+            table = prepare(source, role)
+            _check_not_empty(table, role)
+            weight = source.weight if isinstance(source, Source) else None
+            shares[role].append(Share(table, np.arange(len(table.facts)), weight))
+    seen = {flag for part in shares.values() for share in part for flag in share.table.flags_seen}
+    if unseen := [flag for flag in settings.drop_if if flag not in seen]:
+        raise InputError(f"data.drop_if: no row has a column {unseen[0]!r}.")
+    total = sum(len(share.rows) for share in shares["train"])
+    ratios: dict[Role, float] = {"test": settings.test_ratio, "eval": settings.eval_ratio}
+    for role, ratio in ratios.items():
+        if ratio:
+            shares["train"], shares[role] = _split(shares["train"], max(1, round(ratio * total)))
+            if emptied := [share.table.name for share in shares["train"] if not len(share.rows)]:
+                raise InputError(
+                    f"data.{role}_ratio: it leaves no row of {emptied[0]} to train on. "
+                    "Lower it, or add rows with other prompts."
+                )
+    return {role: Part(part) for role, part in shares.items() if part}
+
+
+def _split(shares: Sequence[Share[T]], count: int) -> tuple[list[Share[T]], list[Share[T]]]:
+    """Hold out the rows with the lowest keys.
+
+    So the split depends on no seed and on no order, and rows with one prompt stay together.
+    """
+    keys = [share.table.facts["key"][share.rows] for share in shares]
+    everything = np.sort(np.concatenate(keys))
+    highest = everything[min(count, len(everything)) - 1]
+    pairs = list(zip(shares, keys, strict=True))
+    kept = [replace(share, rows=share.rows[own > highest]) for share, own in pairs]
+    return kept, [Share(s.table, s.rows[own <= highest], split_off=True) for s, own in pairs]
+
+
+def _check_not_empty(table: Table[Any], role: Role) -> None:
+    if len(table.facts):
+        return
+    dropped = table.tally.of("dropped")
+    if not dropped:
+        raise InputError(f"data.{role}: {table.name} holds no rows.")
+    reasons = "; ".join(f"{e['rows']} {why} (first: {e['first']})" for why, e in dropped.items())
+    advice = " Raise train.max_length." if "too long" in dropped else ""
+    raise InputError(f"data.{role}: all rows of {table.name} were dropped: {reasons}.{advice}")

@@ -1,0 +1,236 @@
+"""Take a recipe's sources through every stage, from rows to tokens on disk."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from burnish.data.columns import plain_name
+from burnish.data.examples import Chat, Example, Pair, Text
+from burnish.data.formats import NAMES, Reader
+from burnish.data.parts import Part, Table, assemble, key_of
+from burnish.data.records import BadRow, Record, Tally
+from burnish.data.rendering import Rendering
+from burnish.data.screening import Screen
+from burnish.data.sources import Origin, find_origin, stable_json
+from burnish.data.store import Encoded, cached_table
+from burnish.data.tables import TABLE_NAMES, conversations, table_columns
+from burnish.data.tokenising import Encoder, Tokens, fit, with_same_prompt
+from burnish.recipe.data import Columns, Data, Role, Rows, Source
+from burnish.recipe.methods import Dpo, RewardModelling, Sft
+
+log = logging.getLogger(__name__)
+
+OfflineMethod = Sft | Dpo | RewardModelling
+
+_ROWS_TOGETHER, _CHARACTERS_TOGETHER = 512, 2**20
+_ROWS_BETWEEN_NOTICES = 100_000
+_ROWS_TO_PEEK_AT = 100
+
+
+def load_examples(
+    settings: Data,
+    method: OfflineMethod,
+    encoder: Encoder,
+    max_length: int,
+    check: Callable[[], None] = lambda: None,
+) -> dict[Role, Part[Encoded]]:
+    """`check` is called now and then, and may raise to abandon the work."""
+    everything = isinstance(method, Sft) and method.train_on == "everything"
+    reading = settings.model_dump(include={"drop_if", "skip_bad_rows", "truncate"})
+    common = [_code_version(), encoder.identity(), method.name, everything, max_length, reading]
+
+    def prepare(source: Source | Rows, role: Role) -> Table[Encoded]:
+        origin, columns = find_origin(source, role), settings.columns_of(source)
+        identity = stable_json([common, origin.digest(), columns.model_dump()])
+        examples = _Examples(origin, columns, settings, pairs=not isinstance(method, Sft))
+        encoding = _Encoding(method, encoder, max_length, settings.truncate, examples.tally, check)
+        return cached_table(
+            origin.name,
+            xxhash.xxh3_128_hexdigest(identity),
+            lambda: encoding.rows(examples),
+            lambda: {"events": examples.tally.events, "flags_seen": sorted(examples.flags_seen)},
+        )
+
+    return assemble(settings, prepare)
+
+
+def holds_chats(settings: Data, pairs: bool) -> bool:
+    """Whether the training data, to judge by its first rows, needs a chat template."""
+    for source in settings.sources("train"):
+        examples = _Examples(
+            find_origin(source, "train"), settings.columns_of(source), settings, pairs
+        )
+        for _, example in islice(examples, _ROWS_TO_PEEK_AT):
+            if isinstance(example.chosen if isinstance(example, Pair) else example, Chat):
+                return True
+    return False
+
+
+class _Examples:
+    """The examples of one source, each with its place."""
+
+    def __init__(self, origin: Origin, columns: Columns, settings: Data, pairs: bool) -> None:
+        self._origin, self._columns, self._flags, self._pairs = (
+            origin,
+            columns,
+            settings.drop_if,
+            pairs,
+        )
+        self.tally = Tally(settings.skip_bad_rows)
+        self.flags_seen: set[str] = set()
+
+    def __iter__(self) -> Iterator[tuple[str, Example]]:
+        named = [getattr(self._columns, role) for role in self._columns.changed()]
+        names = {*map(plain_name, chain(named, *NAMES.values(), *TABLE_NAMES.values()))}
+        screen = Screen(self._columns, self._flags, self.tally)
+        for stream in self._origin.streams(names):
+            records, columns = self._whole_rows(stream, screen)
+            reader = Reader(columns, self._pairs)
+            for place, row in records:
+                for example in self._read(reader, place, row):
+                    yield place, example
+        screen.check_columns_were_seen(self._origin.name)
+        self.flags_seen = screen.flags_seen
+
+    def _whole_rows(
+        self, stream: Iterator[Record], screen: Screen
+    ) -> tuple[Iterator[Record], Columns]:
+        """Rows that each hold a whole example, and the names of their columns."""
+        first = list(islice(stream, 1))
+        records = map(_as_object, chain(first, stream))
+        table = table_columns(first[0].row, self._columns) if first and not self._pairs else None
+        if table is None:
+            return screen.filter(records), self._columns
+        screen.see(first[0])
+        return screen.filter(conversations(records, table, self._flags)), Columns()
+
+    def _read(self, reader: Reader, place: str, row: Mapping[str, Any]) -> list[Example]:
+        with self.tally.reading(place):
+            description, examples = reader.read(row)
+            self.tally.count("format", description, place)
+            if not examples:
+                self.tally.count("dropped", "lacking a right or a wrong response", place)
+            if examples and isinstance(examples[0], Pair) and not self._pairs:
+                self.tally.count("noted", "is a pair, of which sft learns the chosen side", place)
+                return [examples[0].chosen]
+            return examples
+        return []
+
+
+def _as_object(record: Record) -> Record:
+    """A line may be a bare list of messages."""
+    return (
+        Record(record.place, {"messages": record.row}) if isinstance(record.row, list) else record
+    )
+
+
+class _Rendered(NamedTuple):
+    place: str
+    key: int
+    sides: list[Rendering]
+
+
+@dataclass(frozen=True)
+class _Encoding:
+    method: OfflineMethod
+    encoder: Encoder
+    limit: int
+    truncate: str
+    tally: Tally
+    check: Callable[[], None]
+
+    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[tuple[int, Encoded]]:
+        for chunk in self._chunks(examples):
+            self.check()
+            passages = [p for item in chunk for side in item.sides for p in side.passages]
+            encoded = iter(self.encoder.encode(passages))
+            for item in chunk:
+                sides = [list(islice(encoded, len(side.passages))) for side in item.sides]
+                row = None
+                with self.tally.reading(item.place):
+                    row = self._row(item, [_usable(side) for side in sides])
+                if row:
+                    for note in dict.fromkeys(note for side in item.sides for note in side.notes):
+                        self.tally.count("noted", note, item.place)
+                    yield item.key, row
+
+    def _chunks(self, examples: Iterable[tuple[str, Example]]) -> Iterator[list[_Rendered]]:
+        renderer = self.encoder.renderer
+        render = renderer.whole if isinstance(self.method, RewardModelling) else renderer.replies
+        chunk: list[_Rendered] = []
+        size = 0
+        for count, (place, example) in enumerate(examples, start=1):
+            sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
+            with self.tally.reading(place):
+                chunk.append(_Rendered(place, _key(sides[0]), [render(side) for side in sides]))
+                size += sum(len(p.text) for side in chunk[-1].sides for p in side.passages)
+            if count % _ROWS_BETWEEN_NOTICES == 0:
+                log.info("Tokenised %d rows, up to %s. Later runs reuse them.", count, place)
+            if count % _ROWS_TOGETHER == 0 or size > _CHARACTERS_TOGETHER:
+                yield chunk
+                chunk, size = [], 0
+        yield chunk
+
+    def _row(self, item: _Rendered, sides: list[list[Tokens]]) -> Encoded | None:
+        longest = max(len(tokens.ids) for side in sides for tokens in side)
+        overlong = f"{item.place}, with {longest} tokens where {self.limit} fit"
+        if isinstance(self.method, Sft):
+            return self._single(item, sides[0], self.method.train_on == "everything", overlong)
+        if longest > self.limit:
+            self.tally.count("dropped", "too long", overlong)
+            return None
+        if sides[0][-1].ids == sides[1][-1].ids:
+            self.tally.count("dropped", "the same on both sides", item.place)
+            return None
+        if isinstance(self.method, RewardModelling):
+            return Encoded(*((self.encoder.for_reward(side[0]),) for side in sides))
+        sides[0][0], sides[1][0] = with_same_prompt(sides[0][0], sides[1][0])
+        return Encoded(*(tuple(tokens.sequence() for tokens in side) for side in sides))
+
+    def _single(
+        self, item: _Rendered, passages: list[Tokens], everything: bool, overlong: str
+    ) -> Encoded | None:
+        is_document = item.sides[0].passages[0].spans[0][0] == 0
+        anywhere = self.truncate == "token" or is_document
+        sequences, cut = fit(passages, self.limit, anywhere, everything)
+        if not sequences or (cut and self.truncate == "never"):
+            self.tally.count("dropped", "too long", overlong)
+            return None
+        if not any(any(sequence.trained[1:]) for sequence in sequences):
+            raise BadRow("it has no token to learn")
+        if cut:
+            where = "at the length limit" if anywhere else "after the last turn that fits"
+            self.tally.count("truncated", where, overlong)
+        return Encoded(tuple(sequences))
+
+
+def _usable(passages: list[Tokens | BadRow]) -> list[Tokens]:
+    for passage in passages:
+        if isinstance(passage, BadRow):
+            raise passage
+    return [passage for passage in passages if isinstance(passage, Tokens)]
+
+
+def _key(example: Chat | Text) -> int:
+    """From the last reply's prompt as the data has it, so that no tokenizer affects a split."""
+    if isinstance(example, Text):
+        return key_of(stable_json([example.prompt or example.completion]))
+    context = example.messages[: example.prompt_length or max(example.replies, default=0)]
+    return key_of(stable_json([message["content"] for message in context]))
+
+
+@cache
+def _code_version() -> str:
+    """Tokens are reused only while the code that made them is the same."""
+    package = Path(__file__).parents[1]
+    digest = xxhash.xxh3_128(f"{version('transformers')} {version('tokenizers')}".encode())
+    for path in sorted([*(package / "data").rglob("*.py"), *(package / "templates").glob("*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,133 @@
+"""Examples as text, with the stretches that are to be learned."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from burnish.data.examples import Chat, Text, with_system
+from burnish.data.records import BadRow
+from burnish.templates import ChatTemplate, Message
+
+_NO_TEMPLATE = "it is a chat, but there is no chat template. Set model.chat_template=chatml"
+_CHECKED_CHARACTERS = 24
+
+
+@dataclass
+class Passage:
+    text: str
+    spans: list[tuple[int, int]]
+    plain: bool = False
+    """No template wrote it, so it still needs the tokenizer's start and end tokens."""
+    reasons: bool = False
+
+
+@dataclass
+class Rendering:
+    passages: list[Passage]
+    """One, or several where the template rewrites earlier turns."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, template: ChatTemplate | None, system: str | None) -> None:
+        self._template, self._system = template, system
+        added = tokenizer.added_tokens_decoder.values()
+        special = sorted((token.content for token in added if token.special), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def replies(self, example: Chat | Text) -> Rendering:
+        """Each reply after the prompt that the model would be given for it."""
+        example = self._settled(example)
+        if isinstance(example, Text):
+            return self._plain(example)
+        if not example.replies:
+            raise BadRow("the chat has no assistant turn to learn from")
+        result = Rendering([], list(self._notes(example)))
+        for index in example.replies:
+            history, message = example.messages[:index], example.messages[index]
+            turn = self._chat_template().turn(history, message, example.tools)
+            _check_calls(message, turn.reply)
+            result.notes += ["has reasoning that the template leaves out"] * turn.loses_reasoning
+            text = turn.prompt + turn.reply
+            passage = Passage(text, [(len(turn.prompt), len(text))], reasons=turn.reasons)
+            if result.passages and turn.prompt.startswith(result.passages[-1].text):
+                earlier = result.passages.pop()
+                passage.spans[:0], passage.reasons = earlier.spans, turn.reasons or earlier.reasons
+            result.passages.append(passage)
+        result.notes += _omissions(history, example.tools, turn.prompt)
+        return result
+
+    def whole(self, example: Chat | Text) -> Rendering:
+        """All of it, exactly as the template writes it: what a reward model reads."""
+        example = self._settled(example)
+        if isinstance(example, Text):
+            return self._plain(example)
+        text = self._chat_template().render(example.messages, example.tools)
+        _check_calls(example.messages[-1], text)
+        notes = [*self._notes(example), *_omissions(example.messages, example.tools, text)]
+        return Rendering([Passage(text, [(0, len(text))])], notes)
+
+    def prompt(self, prompt: str | list[Message], tools: Any = None) -> Rendering:
+        """The text after which the model is to reply."""
+        if isinstance(prompt, str) and not self._wraps(prompt):
+            return self._plain(Text(prompt, ""))
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = Chat(with_system(messages, self._system), tools)
+        text = self._chat_template().render(chat.messages, tools, prompt=True)
+        notes = [*self._notes(chat), *_omissions(chat.messages, tools, text)]
+        return Rendering([Passage(text, [])], notes)
+
+    def _settled(self, example: Chat | Text) -> Chat | Text:
+        if isinstance(example, Text):
+            if not (example.is_exchange and self._wraps(example.prompt)):
+                return example
+            turns = {"user": example.prompt, "assistant": example.completion}
+            example = Chat([{"role": role, "content": text} for role, text in turns.items()])
+        messages = with_system(example.messages, self._system)
+        context = example.prompt_length + len(messages) - len(example.messages)
+        return replace(example, messages=messages, prompt_length=context)
+
+    def _wraps(self, prompt: str) -> bool:
+        """A prompt that opens with a control token has been through a template already."""
+        return self._template is not None and not self._control.match(prompt.lstrip())
+
+    def _chat_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise BadRow(_NO_TEMPLATE)
+        return self._template
+
+    def _plain(self, example: Text) -> Rendering:
+        text = example.prompt + example.completion
+        notes = ["is plain text, so data.system_prompt does not apply"] if self._system else []
+        notes += self._control_notes([text])
+        return Rendering([Passage(text, [(len(example.prompt), len(text))], plain=True)], notes)
+
+    def _notes(self, chat: Chat) -> Iterator[str]:
+        texts = [m.get(key, "") for m in chat.messages for key in ("content", "thinking")]
+        yield from self._control_notes(texts)
+        if self._system and chat.messages[0]["content"] != self._system:
+            yield "keeps its own system prompt"
+
+    def _control_notes(self, texts: list[str]) -> list[str]:
+        found = {token for text in texts for token in self._control.findall(text)}
+        return [f"has the control token {token} inside its content" for token in sorted(found)]
+
+
+def _check_calls(message: Message, text: str) -> None:
+    if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
+        raise BadRow(
+            "the chat template leaves out a tool call. Set model.chat_template to one that writes "
+            "them, such as chatml"
+        )
+
+
+def _omissions(messages: list[Message], tools: Any, text: str) -> list[str]:
+    """Templates pass over roles and tools that they do not know, without a word."""
+    missing = ["tools"] if any(t["function"]["name"] not in text for t in tools or ()) else []
+    for message in (message for message in messages if message["role"] != "assistant"):
+        opening = message["content"].strip()[:_CHECKED_CHARACTERS].partition("\n")[0].strip()
+        if opening not in text and json.dumps(opening, ensure_ascii=False)[1:-1] not in text:
+            missing.append(f"a {message['role']} message")
+    return [f"has {part} that the template leaves out" for part in missing]

@@ -1,0 +1,141 @@
+"""Tokenised rows on disk, written once and then read one at a time.
+
+`rows.bin` holds, for each row, these int32 values: the number of chosen and of rejected
+sequences, their lengths, and their tokens, with every bit of a trained token flipped.
+"""
+
+import json
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from burnish.batch import Episode, TokenSequence
+from burnish.batch.layout import walk
+from burnish.caching import cache_folder
+from burnish.data.parts import FACTS, Table
+from burnish.data.records import Tally
+from burnish.errors import WriteError
+
+log = logging.getLogger(__name__)
+
+_FILES = ("rows.bin", "starts.bin", "facts.bin")
+_SUMMARY = "summary.json"
+
+
+class Encoded(NamedTuple):
+    sequences: tuple[TokenSequence, ...]
+    """What is learned; in a pair, the chosen side."""
+    rejected: tuple[TokenSequence, ...] = ()
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of targets on each side."""
+        return [sum(len(sequence.targets) for sequence in side) for side in self]
+
+    def episode(self, index: int) -> Episode:
+        """Both sides as one episode, so that they share their prompt and are never split."""
+        slots = np.repeat([2 * index, 2 * index + 1], self.lengths)
+        return Episode((*self.sequences, *self.rejected)).with_values(slot=slots)
+
+
+Rows = Iterable[tuple[int, Encoded]]
+"""Each with its key."""
+
+
+def cached_table(
+    name: str, identity: str, make: Callable[[], Rows], summarise: Callable[[], dict[str, Any]]
+) -> Table[Encoded]:
+    """`summarise` gives the tally's `events` and `flags_seen`, once the rows have been made."""
+    folder = cache_folder() / "tokens" / identity
+    with suppress(OSError, ValueError, KeyError):
+        return _open(name, folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=".unfinished-", dir=folder.parent)
+    except OSError as error:
+        log.warning(
+            "Tokens cannot be kept in %s for later runs: %s.", folder.parent, error.strerror
+        )
+        scratch = TemporaryDirectory()
+    with scratch:
+        draft = Path(scratch.name) / identity
+        try:
+            _write(draft, make(), summarise)
+        except OSError as error:
+            raise WriteError(
+                f"Could not write tokens to {draft.parent.parent}: {error.strerror}. Free some "
+                "space, or point XDG_CACHE_HOME elsewhere."
+            ) from None
+        table = _open(name, draft)  # Mapped files outlive their names.
+        with suppress(OSError):  # Another process may have got there first.
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+        return table
+
+
+def _write(folder: Path, rows: Rows, summarise: Callable[[], dict[str, Any]]) -> None:
+    folder.mkdir()
+    paths = [folder / name for name in _FILES]
+    with (
+        paths[0].open("wb") as content,
+        paths[1].open("wb") as starts,
+        paths[2].open("wb") as facts,
+    ):
+        for key, row in rows:
+            sequences = [*row.sequences, *row.rejected]
+            values = [len(row.sequences), len(row.rejected), *(len(s.tokens) for s in sequences)]
+            for sequence in sequences:
+                pairs = zip(sequence.tokens, sequence.trained, strict=True)
+                values += [~token if trained else token for token, trained in pairs]
+            starts.write(np.array(content.tell() // 4, "<i8").tobytes())
+            content.write(np.array(values, "<i4").tobytes())
+            facts.write(np.array((key, *_sizes(sequences)), FACTS).tobytes())
+    (folder / _SUMMARY).write_text(json.dumps(summarise() | {"checksum": _checksum(folder)}))
+
+
+def _sizes(sequences: list[TokenSequence]) -> tuple[int, int, int]:
+    """Tokens, with shared ones counted once; trained tokens; and the longest sequence."""
+    tokens = [sequence.tokens for sequence in sequences]
+    distinct = sum(len(tokens[index]) - shared for index, shared in walk(tokens))
+    return distinct, sum(sum(s.trained[1:]) for s in sequences), max(map(len, tokens))
+
+
+def _open(name: str, folder: Path) -> Table[Encoded]:
+    summary = json.loads((folder / _SUMMARY).read_bytes())
+    if summary["checksum"] != _checksum(folder):
+        raise ValueError("damaged")
+    starts, facts = np.fromfile(folder / _FILES[1], "<i8"), np.fromfile(folder / _FILES[2], FACTS)
+    content = np.memmap(folder / _FILES[0], "<i4", "r") if len(facts) else np.empty(0, "<i4")
+    read, tally = partial(_read, content, starts), Tally(events=summary["events"])
+    return Table(name, read, facts, tally, summary["checksum"], summary["flags_seen"])
+
+
+def _read(content: NDArray[np.int32], starts: NDArray[np.int64], index: int) -> Encoded:
+    start = int(starts[index])
+    chosen, rejected = content[start : start + 2].tolist()
+    at = start + 2 + chosen + rejected
+    sequences = []
+    for length in content[start + 2 : at].tolist():
+        values = content[at : at + length].tolist()
+        tokens = tuple(~value if value < 0 else value for value in values)
+        sequences.append(TokenSequence(tokens, tuple(value < 0 for value in values)))
+        at += length
+    return Encoded(tuple(sequences[:chosen]), tuple(sequences[chosen:]))
+
+
+def _checksum(folder: Path) -> str:
+    digest = xxhash.xxh3_128()
+    for name in _FILES:
+        with (folder / name).open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,159 @@
+"""From rendered passages to token ids, with the trained ones marked, within the length limit."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from burnish.batch import TokenSequence
+from burnish.data.records import BadRow
+from burnish.data.rendering import Passage, Renderer
+from burnish.errors import InputError
+from burnish.templates import ChatTemplate
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    spans: list[tuple[int, int]]
+    reasons: bool
+
+    def sequence(self, length: int | None = None, everything: bool = False) -> TokenSequence:
+        trained = [everything] * len(self.ids)
+        for start, stop in self.spans:
+            trained[start:stop] = [True] * (stop - start)
+        return TokenSequence(tuple(self.ids[:length]), tuple(trained[:length]))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """All that decides how text becomes a model's tokens."""
+
+    tokenizer: Any
+    template: ChatTemplate | None
+    vocabulary: int
+    """How many tokens the model has rows for."""
+    system_prompt: str | None = None
+    pad_id: int | None = None
+    """The model's own, which a reward model passes over at the end of a text."""
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.template, self.system_prompt)
+
+    def identity(self) -> Mapping[str, Any]:
+        tokenizer, template = self.tokenizer, self.template
+        return {
+            "tokenizer": [self._backend.to_str(), tokenizer.special_tokens_map],
+            "template": template and template.identity,
+            "rest": [self.vocabulary, self.system_prompt, self.pad_id],
+        }
+
+    def encode(self, passages: Sequence[Passage], close: bool = True) -> list[Tokens | BadRow]:
+        """Each text is tokenised whole, so a token that straddles a reply's start is learned.
+
+        With `close`, plain text gets the end-of-sequence token, as part of its last span.
+        """
+        valid = [p.text if _is_encodable(p.text) else "" for p in passages]
+        # A template writes its own special tokens, and adding them again would double the first.
+        encodings = self._backend.encode_batch(valid, add_special_tokens=False)
+        return [self._tokens(*pair, close) for pair in zip(passages, encodings, strict=True)]
+
+    def for_reward(self, tokens: Tokens) -> TokenSequence:
+        """One target, predicted at the token where transformers reads a classifier's score."""
+        ids = list(tokens.ids)
+        while len(ids) > 1 and ids[-1] == self.pad_id:
+            ids.pop()
+        return TokenSequence((*ids, 0), (False,) * len(ids) + (True,))
+
+    def _tokens(self, passage: Passage, encoding: Any, close: bool) -> Tokens | BadRow:
+        if not _is_encodable(passage.text):
+            return BadRow("the text holds half of a Unicode surrogate pair")
+        ids, offsets = encoding.ids, encoding.offsets
+        if not ids:
+            return BadRow("the tokenizer makes no tokens of it")
+        if max(ids) >= self.vocabulary:
+            return BadRow(
+                f"the tokenizer makes token {max(ids)} of it, but the model knows only "
+                f"{self.vocabulary} tokens. Check model.tokenizer"
+            )
+        spans = [
+            (
+                bisect_right(offsets, start, key=lambda offset: offset[1]),
+                bisect_left(offsets, stop, key=lambda offset: offset[0]),
+            )
+            for start, stop in passage.spans
+        ]
+        if passage.plain:
+            opening = [] if ids[: len(self._opening)] == self._opening else self._opening
+            end = self.tokenizer.eos_token_id
+            ids = opening + ids + ([end] if close and end not in (None, ids[-1]) else [])
+            spans = [(spans[0][0] + len(opening), len(ids))]
+        return Tokens(ids, spans, passage.reasons)
+
+    @cached_property
+    def _backend(self) -> Any:
+        if not getattr(self.tokenizer, "is_fast", False):
+            raise InputError("model.tokenizer: Burnish needs one that has a tokenizer.json.")
+        backend = self.tokenizer.backend_tokenizer
+        # A copy, since tokenizer.json may ask for padding or truncation, which must not happen.
+        backend = type(backend).from_str(backend.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """What the tokenizer puts before plain text."""
+        marked = self._backend.encode("a")
+        return marked.ids[: marked.special_tokens_mask.index(0)]
+
+
+def fit(
+    passages: Sequence[Tokens], limit: int, anywhere: bool, everything: bool
+) -> tuple[list[TokenSequence], bool]:
+    """The sequences of one row within the limit, and whether that took a cut.
+
+    The cut comes after the last whole reply or, if `anywhere`, at the limit. Nothing is added.
+    """
+    kept: list[tuple[Tokens, int]] = []
+    cut = False
+    for tokens in passages:
+        length = len(tokens.ids)
+        if cut := length > limit:
+            inside = [(max(1, start), min(stop, limit)) for start, stop in tokens.spans]
+            whole = (stop for _, stop in tokens.spans if stop <= limit)
+            length = max((b for a, b in inside if a < b) if anywhere else whole, default=0)
+        kept += [(tokens, length)] if length else []
+        if cut:
+            break
+    if not everything or not kept:
+        return [tokens.sequence(length) for tokens, length in kept], cut
+    # The last sequence repeats all that came before, except reasoning.
+    earlier = [tokens.sequence(length) for tokens, length in kept[:-1] if tokens.reasons]
+    return [*earlier, kept[-1][0].sequence(kept[-1][1], everything=True)], cut
+
+
+def with_same_prompt(chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Tokens]:
+    """A prompt's last character may merge into one reply's first token and not into the other's.
+
+    Both replies then start at the earlier of the two places.
+    """
+    start = min(chosen.spans[0][0], rejected.spans[0][0])
+    while chosen.ids[:start] != rejected.ids[:start]:
+        start -= 1
+    if start == 0:
+        raise BadRow("the two sides share no prompt, so their first tokens cannot be scored")
+    first, second = (
+        side._replace(spans=[(start, side.spans[0][1]), *side.spans[1:]])
+        for side in (chosen, rejected)
+    )
+    return first, second
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

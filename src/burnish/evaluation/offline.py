@@ -1,0 +1,64 @@
+"""Held-out scores that need no sampling: the loss, and how often the chosen side wins."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from burnish.data import Encoded, Part
+from burnish.errors import NonFiniteError
+from burnish.evaluation.intervals import mean_estimate, ratio_estimate, share_estimate
+from burnish.model import Policy
+from burnish.model.scoring import score_episodes
+from burnish.objectives import PairLoss, side_totals
+
+_ROWS_TOGETHER = 64
+
+
+@dataclass(frozen=True)
+class Scorer:
+    policy: Policy
+    micro_batch_tokens: int
+    check: Callable[[], None]
+
+    def totals(self, rows: Sequence[Encoded]) -> Tensor:
+        """The sum of the targets' outputs on each side of each row, as [rows, 2]."""
+        episodes = [row.episode(index) for index, row in enumerate(rows)]
+        totals = torch.zeros(len(rows), 2, dtype=torch.float64)
+        for targets, outputs in score_episodes(
+            self.policy, episodes, self.micro_batch_tokens, self.check
+        ):
+            totals += side_totals(outputs, targets.values["slot"], len(rows))
+        if not totals.isfinite().all():
+            raise NonFiniteError("the model's outputs are not finite")
+        return totals
+
+    def totals_and_lengths(self, part: Part[Encoded]) -> tuple[Tensor, Tensor]:
+        totals, lengths = [], []
+        for indices in groups(len(part)):
+            rows = [part[index] for index in indices]
+            totals.append(self.totals(rows))
+            lengths += [row.lengths for row in rows]
+        return torch.cat(totals), torch.tensor(lengths)
+
+
+def groups(count: int) -> list[range]:
+    """Fixed, so that the same weights always give the very same totals."""
+    return [
+        range(count)[start : start + _ROWS_TOGETHER] for start in range(0, count, _ROWS_TOGETHER)
+    ]
+
+
+def likelihood_metrics(totals: Tensor, lengths: Tensor) -> dict[str, float]:
+    loss = ratio_estimate((-totals[:, 0]).tolist(), lengths[:, 0].tolist())
+    return {"rows": len(totals), "tokens": int(lengths.sum()), **loss.as_metrics("loss")}
+
+
+def preference_metrics(totals: Tensor, objective: PairLoss) -> dict[str, float]:
+    return {
+        "rows": len(totals),
+        **mean_estimate(objective.per_pair(totals).tolist()).as_metrics("loss"),
+        **share_estimate(objective.wins(totals).tolist()).as_metrics("accuracy"),
+        **mean_estimate(objective.margins(totals).tolist()).as_metrics("margin"),
+    }

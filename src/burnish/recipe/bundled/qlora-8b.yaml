@@ -1,0 +1,25 @@
+# An 8B chat model on one 24 GB card. Bring your own rows with data.train=my-chats.jsonl.
+# Needs: pip install 'burnish[qlora]'
+model:
+  name: Qwen/Qwen3-8B
+  quantization: nf4
+  lora: {rank: 16, alpha: 32}
+method:
+  name: sft
+data:
+  train: HuggingFaceH4/no_robots
+  eval_ratio: 0.01
+train:
+  epochs: 1
+  batch_size: 16
+  max_length: 4096
+  micro_batch_tokens: 4096
+  gradient_checkpointing: true
+optimizer:
+  lr: 2e-4
+  schedule: cosine
+  min_lr_ratio: 0.1
+  warmup_ratio: 0.03
+eval:
+  every_epochs: 0.25
+  best: eval_loss

@@ -1,0 +1,55 @@
+"""Settings that are each valid, but wrong or idle beside another section's."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from burnish.recipe.data import ROLES
+from burnish.recipe.methods import OnlineMethod
+
+if TYPE_CHECKING:
+    from burnish.recipe.schema import Recipe
+
+RL_ONLY = ("reward", "sampling", "engine")
+
+
+def conflicts(recipe: "Recipe") -> Iterator[str]:
+    if isinstance(recipe.method, OnlineMethod):
+        yield from _online(recipe, recipe.method)
+    else:
+        idle = [*recipe.changed(*RL_ONLY)]
+        idle += [f"eval.{name}" for name in recipe.eval.changed("samples", "temperature")]
+        yield from (f"{key}: {recipe.method.name} samples nothing. Remove it" for key in idle)
+    if recipe.data.changed("truncate") and recipe.method.name != "sft":
+        yield f"data.truncate: only sft cuts rows; {recipe.method.name} drops overlong ones"
+    if recipe.optimizer.rounding != "nearest" and recipe.precision != "bf16-pure":
+        yield "optimizer.rounding needs precision: bf16-pure; the other modes keep fp32 weights"
+    if recipe.model.quantization == "nf4" and not recipe.model.lora:
+        yield "model.quantization: nf4 weights are frozen, so add an adapter: model.lora.rank=16"
+    needs_rows = recipe.eval.changed()
+    if recipe.data.has("test"):
+        needs_rows = [name for name in needs_rows if name not in ("samples", "temperature")]
+    if needs_rows and not recipe.data.has("eval"):
+        yield "the eval settings need held-out rows; set data.eval or data.eval_ratio"
+
+
+def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
+    limit, length = recipe.sampling.max_new_tokens, recipe.train.max_length
+    if not recipe.reward:
+        yield "reward: required, but missing"
+    if method.updates > recipe.train.batch_size:
+        yield (
+            f"method.updates ({method.updates}) exceeds train.batch_size "
+            f"({recipe.train.batch_size}); each update needs at least one prompt"
+        )
+    if limit != "auto" and length != "auto" and limit >= length:
+        yield (
+            f"sampling.max_new_tokens ({limit}) leaves no room for a prompt in train.max_length "
+            f"({length}); lower the first or raise the second"
+        )
+    if method.changed("max_rounds") and not method.dynamic_sampling:
+        yield "method.max_rounds needs method.dynamic_sampling: true"
+    if method.changed("overlong_penalty") and method.overlong_buffer == 0:
+        yield "method.overlong_penalty needs a method.overlong_buffer above 0"
+    for source in (source for role in ROLES for source in recipe.data.sources(role)):
+        for name in set(recipe.data.columns_of(source).changed()) - {"prompt", "answer"}:
+            yield f"data.columns.{name}: {method.name} reads only a prompt and an answer"

@@ -1,0 +1,73 @@
+"""A reward model's score as a reward."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from burnish.batch import Episode
+from burnish.data import Encoder, Problem
+from burnish.data.examples import Chat, Text
+from burnish.data.records import BadRow
+from burnish.data.rendering import Passage
+from burnish.errors import InputError
+from burnish.model import Policy, load_frozen, open_trained
+from burnish.model.configuring import context_length
+from burnish.model.scoring import score_episodes
+from burnish.model.sizing import auto_micro_batch_tokens
+from burnish.rewards.protocol import Attempt, Context
+from burnish.templates import TemplateRefusal
+
+log = logging.getLogger(__name__)
+
+
+class ModelReward:
+    name = "model"
+
+    def __init__(self, name: str, device: str) -> None:
+        try:
+            self._source = source = open_trained(name)
+        except InputError as error:
+            raise InputError(f"reward: {str(error).removeprefix('model.name: ')}") from None
+        if not source.scalar:
+            raise InputError(f"reward: {name} is not a reward model. Train one with method reward.")
+        self.fingerprint = source.fingerprint()
+        self._encoder = Encoder(
+            source.tokenizer, source.tokens.template, source.vocabulary, pad_id=source.pad_id
+        )
+        self._device, self._context = device, context_length(source.config) or math.inf
+        self._policy: Policy | None = None
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        self._passage(problems[0], "?")
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
+        """A text that the model cannot read whole gets no score, rather than a wrong one."""
+        self._policy = policy = self._policy or load_frozen(self._source, self._device)
+        encoded = self._encoder.encode([self._passage(a.problem, a.text) for a in attempts])
+        episodes = [
+            Episode((self._encoder.for_reward(tokens),)).with_values(slot=index)
+            for index, tokens in enumerate(encoded)
+            if not isinstance(tokens, BadRow) and len(tokens.ids) <= self._context
+        ]
+        if unread := len(attempts) - len(episodes):
+            log.warning("%d responses are more than the reward model can read.", unread)
+        scores: list[float | None] = [math.nan] * len(attempts)
+        budget = auto_micro_batch_tokens(policy, checkpointing=True)
+        for targets, values in score_episodes(policy, episodes, budget):
+            for slot, value in zip(targets.values["slot"].tolist(), values.tolist(), strict=True):
+                scores[int(slot)] = value
+        return scores
+
+    def close(self) -> None:
+        self._policy = None
+
+    def _passage(self, problem: Problem, response: str) -> Passage:
+        example: Chat | Text
+        if isinstance(problem.prompt, str):
+            example = Text(problem.prompt, response, is_exchange=True)
+        else:
+            example = Chat([*problem.prompt, {"role": "assistant", "content": response}])
+        try:
+            return self._encoder.renderer.whole(example).passages[0]
+        except (BadRow, TemplateRefusal) as cause:
+            raise InputError(f"{problem.place}: for the reward model, {cause}.") from None

@@ -1,0 +1,5 @@
+"""A run's result as a folder to share or serve: merged, quantised, described and checked."""
+
+from burnish.runs.export.api import ExportResult, export
+
+__all__ = ["ExportResult", "export"]

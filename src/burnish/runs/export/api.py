@@ -1,0 +1,126 @@
+"""`burnish.export`. What can be refused without torch is refused before it is imported."""
+
+import json
+import logging
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from burnish.console import Notices
+from burnish.errors import BurnishError, InputError, did_you_mean, first_line, require_extra
+from burnish.runs.folder import check_starting_point
+from burnish.runs.writing import replacing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_RECORD = "export.json"
+_CHOICES = {"quantize": ("int8", "int4"), "dtype": ("fp32", "bf16", "fp16")}
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    folder: Path
+    form: str
+    """What was written, in words."""
+    logit_error: float
+    """The reloaded export's distance from the trained model's logits, relative to their spread."""
+    url: str | None = None
+
+    def summary(self) -> str:
+        lines = [
+            f"Reloaded, its logits differ from the trained model's by {self.logit_error:.2%}.",
+            f"The export ({self.form}) is in {self.folder}",
+        ]
+        return "\n".join([*lines, f"and at {self.url}"] if self.url else lines)
+
+
+def export(
+    run: str | Path,
+    to: str | Path,
+    *,
+    merge: bool = False,
+    quantize: str | None = None,
+    dtype: str | None = None,
+    push: str | None = None,
+    public: bool = False,
+    trust_remote_code: bool = False,
+) -> ExportResult:
+    """Write a run, a checkpoint or a model folder to `to`, with a model card.
+
+    `merge` adds an adapter into its base. `quantize` is int8 or int4, and merges too. `dtype` is
+    fp32, bf16 or fp16. `push` names a Hub repository, which is created private unless `public`.
+    """
+    origin, folder = Path(run).expanduser(), Path(to).expanduser()
+    _check_arguments(origin, folder, {"quantize": quantize, "dtype": dtype})
+    if public and not push:
+        raise InputError("public: this applies to a Hub repository; name one with push.")
+    with Notices():
+        from burnish.runs.export.card import write_card
+        from burnish.runs.export.converting import convert
+
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(folder.resolve()) as draft:
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            written = convert(origin, draft, merge, quantize, dtype, trust_remote_code)
+            write_card(draft, origin, written, push or folder.resolve().name)
+            record = {"format_version": FORMAT_VERSION, **asdict(written)}
+            (draft / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        if push and written.is_adapter and written.base is None:
+            log.warning(
+                "The adapter's base is a local folder, which others lack. Consider merging."
+            )
+        url = _push(folder, push, public) if push else None
+    return ExportResult(folder, written.form, written.logit_error, url)
+
+
+def _check_arguments(origin: Path, folder: Path, chosen: dict[str, str | None]) -> None:
+    for name, value in chosen.items():
+        if value is not None and value not in _CHOICES[name]:
+            raise InputError(
+                f"{name}: there is no {value!r}. {did_you_mean(value, _CHOICES[name])}"
+            )
+    if chosen["quantize"]:
+        require_extra("torchao", "quantize", "quantize")
+    if not origin.is_dir():
+        raise InputError(f"There is no folder {origin}. Give a run, a checkpoint or a model.")
+    check_starting_point(origin)
+    if origin.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"to: {folder} would replace the model itself. Choose another folder.")
+    if folder.is_file() or (folder.is_dir() and not _is_replaceable(folder)):
+        raise InputError(
+            f"to: {folder} exists and holds other files. Choose a new or empty folder."
+        )
+    if blocker := next((parent for parent in folder.parents if parent.is_file()), None):
+        raise InputError(f"to: {blocker} is a file, not a folder.")
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """Only if it holds nothing but what an earlier export wrote."""
+    try:
+        own = {_RECORD, "README.md", *json.loads((folder / _RECORD).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        own = set()
+    return all(path.name in own for path in folder.iterdir())
+
+
+def _push(folder: Path, repository: str, public: bool) -> str:
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    try:
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        # Left in place, an earlier export's files could be loaded in place of these.
+        stale = ["*.safetensors", "*.safetensors.index.json", "adapter_config.json", "config.json"]
+        api.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, delete_patterns=stale, commit_message="Export"
+        )
+    except Exception as error:  # The Hub's client raises its HTTP library's errors as well.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        kind = InputError if status in (401, 403) or isinstance(error, ValueError) else BurnishError
+        raise kind(
+            f"push: the export is in {folder}, but could not be sent to {repository}: "
+            f"{first_line(error)}. Check the name, and that your Hub token allows writing."
+        ) from None
+    return str(url)

@@ -1,0 +1,196 @@
+"""Write a trained model in the form that was asked for, and prove that it still is that model."""
+
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TorchAoConfig
+
+from burnish.errors import BurnishError, InputError
+from burnish.model import ModelSource, open_trained
+from burnish.model.adapters import merged
+from burnish.model.configuring import context_length
+from burnish.model.loading import load_plain
+from burnish.model.locating import reading_model
+from burnish.model.process import without_progress_bars
+from burnish.model.saving import save_whole
+from burnish.runs.checkpoints import TRAINING_STATE
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# The most that each kind of rounding can explain. A wrong or missing weight gives about 1.
+_TOLERANCES = {"exact": 1e-3, "half": 0.1, "int8": 0.25, "int4": 0.8}
+_INT4_GROUP = 32
+_QUESTION = "A train covers 120 km in 2 hours. How far does it go in 5 hours, and why?"
+_ANSWER = "It covers 120 / 2 = 60 km in one hour, so in 5 hours it covers 5 * 60 = 300 km."
+
+
+@dataclass(frozen=True)
+class Written:
+    form: str
+    is_adapter: bool
+    is_reward_model: bool
+    has_template: bool
+    base: str | None
+    """An adapter's base, if that is on the Hub."""
+    logit_error: float
+    files: list[str]
+
+
+@torch.no_grad()
+def convert(
+    origin: Path,
+    folder: Path,
+    merge: bool,
+    quantize: str | None,
+    dtype: str | None,
+    trust_remote_code: bool,
+) -> Written:
+    with without_progress_bars():
+        source = open_trained(str(origin), trust_remote_code=trust_remote_code)
+        as_adapter = source.adapter is not None and not merge and not quantize
+        if as_adapter and dtype:
+            raise InputError("dtype: an adapter is exported as it is. Merge it, or leave this out.")
+        if merge and source.adapter is None:
+            log.info("The model has no adapter, so there is nothing to merge.")
+        model, probe = load_plain(source), _probe(source)
+        trained, untuned = _outputs(model, probe), _outputs_without_adapter(model, source, probe)
+        if as_adapter:
+            del model
+            form, rounding = "adapter", "exact"
+            _copy_adapter(source, folder)
+            reloaded = load_plain(open_trained(str(folder), trust_remote_code=trust_remote_code))
+        else:
+            # A merge is exact only in fp32: half precision rounds a small adapter away.
+            exact = torch.float32 if source.adapter else source.trained_dtype
+            chosen = _DTYPES[dtype] if dtype else source.trained_dtype if quantize else exact
+            form = _describe(source, chosen, quantize)
+            rounding = quantize or ("exact" if chosen in (exact, torch.float32) else "half")
+            _write_whole(
+                merged(model) if source.adapter else model, source, chosen, quantize, folder
+            )
+            del model
+            reloaded = _reload(source, folder, "auto" if quantize else torch.float32)
+        error = _judge(_outputs(reloaded, probe), trained, untuned, rounding)
+    base = source.base.name if source.adapter and source.base.commit else None
+    files = sorted(path.name for path in folder.iterdir())
+    return Written(
+        form, as_adapter, source.scalar, bool(source.tokens.template), base, error, files
+    )
+
+
+def _describe(source: ModelSource, dtype: torch.dtype, quantize: str | None) -> str:
+    number_format = quantize or str(dtype).removeprefix("torch.")
+    return f"{'merged model' if source.adapter else 'model'}, {number_format}"
+
+
+def _copy_adapter(source: ModelSource, folder: Path) -> None:
+    assert source.adapter is not None
+    others = shutil.ignore_patterns(*TRAINING_STATE, "README.md", "export.json", ".*")
+    shutil.copytree(source.adapter.name, folder, ignore=others, dirs_exist_ok=True)
+
+
+def _write_whole(
+    model: Any, source: ModelSource, dtype: torch.dtype, quantize: str | None, folder: Path
+) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    if not quantize:
+        save_whole(model, dtype, source, folder)
+        return
+    with TemporaryDirectory(dir=folder) as scratch:
+        save_whole(model, dtype, source, Path(scratch))
+        model.to("meta")
+        model = _reload(source, Path(scratch), dtype, **_quantisation(quantize))
+        if not any(hasattr(parameter, "qdata") for parameter in model.parameters()):
+            raise InputError(
+                f"quantize: torchao has nothing to quantise in a {model.config.model_type}."
+            )
+        save_whole(model, dtype, source, folder)
+
+
+def _quantisation(kind: str) -> dict[str, Any]:
+    from torchao import quantization as ao
+
+    if kind == "int8":
+        return {
+            "quantization_config": TorchAoConfig(ao.Int8WeightOnlyConfig(set_inductor_config=False))
+        }
+    if torch.cuda.is_available():
+        packed = ao.Int4WeightOnlyConfig(
+            _INT4_GROUP, False, int4_packing_format="tile_packed_to_4d"
+        )
+        return {"quantization_config": TorchAoConfig(packed), "device_map": "cuda"}
+    log.warning("torchao packs int4 only on CUDA. Here each 4-bit value is stored in a whole byte.")
+    portable = ao.IntxWeightOnlyConfig(
+        torch.int4,  # type: ignore[attr-defined]
+        ao.PerGroup(_INT4_GROUP),
+        ao.MappingType.ASYMMETRIC,
+    )
+    return {"quantization_config": TorchAoConfig(portable)}
+
+
+def _reload(source: ModelSource, folder: Path, dtype: torch.dtype | str, **options: Any) -> Any:
+    """As a user would, with plain transformers."""
+    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
+    capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+    if dtype == "auto" and torch.cuda.is_available():
+        options["device_map"] = "cuda"
+    with reading_model("the export", "export"):
+        return kind.from_pretrained(
+            folder,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,
+            use_kernels=False,
+            trust_remote_code=source.settings.trust_remote_code,
+            **options,
+        )
+
+
+def _probe(source: ModelSource) -> Tensor:
+    template = source.tokens.template
+    turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+    text = template.render(turns) if template else f"{_QUESTION} {_ANSWER}"
+    ids = source.tokenizer(text, add_special_tokens=not template).input_ids
+    return torch.tensor([ids[: context_length(source.config)]])
+
+
+def _outputs(model: Any, probe: Tensor) -> Tensor:
+    """Logits less their mean, or a reward model's score at every position."""
+    stock = model.get_base_model() if hasattr(model, "get_base_model") else model
+    probe = probe.to(stock.device)
+    if stock.get_output_embeddings() is None:
+        return stock.score(stock.base_model(probe, use_cache=False)[0][0]).float().cpu()
+    logits = stock(probe, use_cache=False).logits[0].float().cpu()
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _outputs_without_adapter(model: Any, source: ModelSource, probe: Tensor) -> Tensor | None:
+    if source.adapter is None or model.active_peft_config.bias != "none":
+        return None
+    with model.disable_adapter():
+        return _outputs(model, probe)
+
+
+def _judge(exported: Tensor, trained: Tensor, untuned: Tensor | None, rounding: str) -> float:
+    error = ((exported - trained).norm() / trained.norm()).item()
+    if not error <= _TOLERANCES[rounding]:
+        raise BurnishError(
+            f"Reloaded, the export's logits differ from the trained model's by {error:.1%}, which "
+            "is more than its rounding can explain, so it was not kept. Try more bits."
+        )
+    if untuned is not None and rounding != "exact":
+        tuning = ((untuned - trained).norm() / trained.norm()).item()
+        if error > tuning / 2:
+            log.warning(
+                "Rounding moves the logits by %.2f%%, and the adapter only by %.2f%%, so the "
+                "export may have lost much of its tuning. Evaluate it, or use more bits.",
+                *(100 * error, 100 * tuning),
+            )
+    return error

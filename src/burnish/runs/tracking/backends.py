@@ -1,0 +1,162 @@
+"""Each tracker's own calls. They run on a thread of their own, and may fail or hang."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.recipe.schema import Tracking
+from burnish.recipe.text_formats import dump_yaml
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Tracking
+    folder: Path
+    name: str
+    id: str
+    recipe: Mapping[str, Any] | None
+    """Without secrets; None if it is not to be sent."""
+    resumed_step: int
+
+
+class Backend:
+    """A tracker does nothing with what it has no place for."""
+
+    def __init__(self, run: Run) -> None:
+        """Connect, and send the recipe."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A step may come twice, with other keys the second time."""
+
+    def copy_records(self, files: Mapping[str, bytes]) -> None:
+        """The run's records, as of a checkpoint or of its end."""
+
+    def send_model(self, folder: Path) -> None:
+        """Called only if artefacts are asked for."""
+
+    def close(self) -> None:
+        """Whatever was sent is stored when this returns."""
+
+
+class TensorBoard(Backend):
+    def __init__(self, run: Run) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        address = run.settings.address
+        folder = Path(address).expanduser() if address else run.folder / "tensorboard"
+        self._writer = SummaryWriter(
+            folder / run.name, purge_step=run.resumed_step + 1, flush_secs=10
+        )
+        if run.recipe:
+            self._writer.add_text(
+                "recipe", f"```yaml\n{dump_yaml(run.recipe)}```", run.resumed_step
+            )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Trackio(Backend):
+    def __init__(self, run: Run) -> None:
+        import trackio
+
+        address = run.settings.address
+        self._name = run.name
+        self._run = trackio.init(
+            run.settings.project,
+            run.name,
+            config=dict(run.recipe) if run.recipe else None,
+            resume="allow" if run.resumed_step else "never",
+            server_url=address if address and "://" in address else None,
+            space_id=address if address and "://" not in address else None,
+            private=True,
+            embed=False,
+            auto_log_cpu=False,
+            auto_log_gpu=False,
+            capture_console=False,
+        )
+        if not run.settings.metrics:  # It stores the config along with the first metrics.
+            self._run.log({}, step=run.resumed_step)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log(dict(metrics), step=step)
+
+    def send_model(self, folder: Path) -> None:
+        self._run.log_artifact(folder, name=_artifact_name(self._name), type="model")
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class WeightsAndBiases(Backend):
+    def __init__(self, run: Run) -> None:
+        import wandb
+
+        # Its defaults would send the console, the command line and the code, unredacted.
+        settings = wandb.Settings(
+            console="off",
+            disable_git=True,
+            save_code=False,
+            x_disable_meta=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
+            login_timeout=10,
+            **({"base_url": run.settings.address} if run.settings.address else {}),  # type: ignore[arg-type]
+        )
+        self._name = run.name
+        self._run = wandb.init(
+            project=run.settings.project,
+            name=run.name,
+            id=run.id,
+            resume="allow" if run.resumed_step else None,
+            config=dict(run.recipe or {}),
+            dir=run.folder,
+            settings=settings,
+            reinit="create_new",
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log(dict(metrics), step=step)
+
+    def send_model(self, folder: Path) -> None:
+        self._run.log_artifact(str(folder), name=_artifact_name(self._name), type="model")
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class HubDataset(Backend):
+    def __init__(self, run: Run) -> None:
+        from huggingface_hub import HfApi
+
+        self._api, self._name = HfApi(), run.name
+        created = self._api.create_repo(
+            run.settings.dataset or "", repo_type="dataset", private=True, exist_ok=True
+        )
+        self._repository = created.repo_id
+
+    def copy_records(self, files: Mapping[str, bytes]) -> None:
+        from huggingface_hub import CommitOperationAdd
+
+        additions = [
+            CommitOperationAdd(f"{self._name}/{name}", data) for name, data in files.items()
+        ]
+        self._api.create_commit(
+            self._repository, additions, repo_type="dataset", commit_message=f"Update {self._name}"
+        )
+
+
+def _artifact_name(run_name: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else "-" for c in run_name) + "-model"
+
+
+BACKENDS: dict[str, type[Backend]] = {
+    "trackio": Trackio,
+    "tensorboard": TensorBoard,
+    "wandb": WeightsAndBiases,
+}

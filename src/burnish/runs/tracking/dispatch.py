@@ -1,0 +1,119 @@
+"""Hand a run's news to its trackers, without ever waiting for one during training."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
+from typing import Any, Self
+
+from burnish.errors import first_line, require_extra
+from burnish.recipe.environment import redact
+from burnish.recipe.schema import Tracking
+from burnish.runs.folder import RunFolder
+from burnish.runs.outcome import EVAL_PREFIX, TEST_PREFIX
+from burnish.runs.tracking.backends import BACKENDS, Backend, HubDataset, Run
+
+log = logging.getLogger(__name__)
+
+CLOSING_SECONDS = 60.0
+_UPLOAD_BYTES_A_SECOND = 10**6
+_SECONDS_BETWEEN_COPIES = 300
+
+
+def check_installed(settings: Tracking) -> None:
+    for name in settings.to:
+        require_extra(name, name, "tracking.to")
+
+
+class _Worker(threading.Thread):
+    def __init__(self, name: str, kind: type[Backend], run: Run) -> None:
+        super().__init__(name=name, daemon=True)
+        self.tasks: SimpleQueue[Callable[[Backend], None] | None] = SimpleQueue()
+        self._kind, self._run, self._failures = kind, run, 0
+        self.start()
+
+    def run(self) -> None:
+        backend = None
+        while task := self.tasks.get():
+            try:
+                # One that could not start is tried again, less and less often.
+                if backend is None and self._failures & (self._failures - 1) == 0:
+                    backend = self._kind(self._run)
+                if backend is None:
+                    self._failures += 1
+                else:
+                    task(backend)
+            except (Exception, SystemExit) as error:
+                self._failures += 1
+                if self._failures == 1:
+                    reason = redact(first_line(error))
+                    log.warning(
+                        "Tracking with %s failed, and training goes on: %s.", self.name, reason
+                    )
+
+
+class Trackers:
+    def __init__(self, settings: Tracking, folder: RunFolder, resumed_step: int) -> None:
+        self._settings, self._folder = settings, folder
+        recipe = folder.manifest["recipe"] if settings.config else None
+        name = redact(settings.name or folder.path.resolve().name)
+        run = Run(settings, folder.path, name, folder.manifest["id"], recipe, resumed_step)
+        kinds: dict[str, type[Backend]] = {tracker: BACKENDS[tracker] for tracker in settings.to}
+        kinds |= {"the Hub dataset": HubDataset} if settings.dataset else {}
+        self._workers = [_Worker(tracker, kind, run) for tracker, kind in kinds.items()]
+        self._patience, self._last_copy = CLOSING_SECONDS, time.monotonic()
+        self._send(lambda backend: None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._copy_records()
+        self._send(lambda backend: backend.close())
+        self._send(None)
+        deadline = time.monotonic() + self._patience
+        for worker in self._workers:
+            worker.join(max(0.0, deadline - time.monotonic()))
+            if worker.is_alive():
+                log.warning("Gave up waiting for %s. The run folder has everything.", worker.name)
+
+    def report(self, line: Mapping[str, Any], last: bool = False) -> None:
+        """`line` is one of metrics.jsonl, or an addition to one."""
+        scores = any(key.startswith((EVAL_PREFIX, TEST_PREFIX)) for key in line)
+        if self._settings.metrics and (last or scores or line["step"] % self._settings.every == 0):
+            numbers = {
+                k: v for k, v in line.items() if isinstance(v, int | float) and math.isfinite(v)
+            }
+            step = int(numbers.pop("step"))
+            self._send(lambda backend: backend.log(step, numbers))
+
+    def checkpointed(self) -> None:
+        if time.monotonic() - self._last_copy > _SECONDS_BETWEEN_COPIES:
+            self._copy_records()
+
+    def finished(self) -> None:
+        if self._settings.artifacts:
+            model = self._folder.model
+            self._patience += (
+                sum(p.stat().st_size for p in model.iterdir()) / _UPLOAD_BYTES_A_SECOND
+            )
+            self._send(lambda backend: backend.send_model(model))
+
+    def _copy_records(self) -> None:
+        if not self._settings.dataset:
+            return
+        names = ["recipe.yaml", "manifest.json"] if self._settings.config else []
+        names += ["metrics.jsonl", "samples.jsonl"] if self._settings.metrics else []
+        # Read here, where no line is half written.
+        paths = (self._folder.path / name for name in names)
+        files = {
+            path.name: path.read_bytes() for path in paths if path.exists() and path.stat().st_size
+        }
+        self._last_copy = time.monotonic()
+        self._send(lambda backend: backend.copy_records(files))
+
+    def _send(self, task: Callable[[Backend], None] | None) -> None:
+        for worker in self._workers:
+            worker.tasks.put(task)

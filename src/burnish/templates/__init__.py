@@ -1,0 +1,6 @@
+"""Chat templates: from messages to text, and from a model's text to reasoning and an answer."""
+
+from burnish.templates.reasoning import Markers, Reply
+from burnish.templates.template import CHATML, ChatTemplate, Message, TemplateRefusal, Turn
+
+__all__ = ["CHATML", "ChatTemplate", "Markers", "Message", "Reply", "TemplateRefusal", "Turn"]

@@ -1,0 +1,213 @@
+"""A tokenizer's chat template, and what rendering a few probe chats reveals about it.
+
+Nothing here relies on generation markers, or on a longer chat's text beginning with a shorter
+one's. Each reply is rendered as the last turn, after the very prompt that inference would give.
+"""
+
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from burnish.errors import InputError, first_line
+from burnish.templates.reasoning import CLOSE, OPEN, Markers, split_inline, with_paired_tags
+
+Message = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
+
+CHATML = Path(__file__).with_name("chatml.jinja").read_text()
+
+# Some templates print the date, and a run must repeat and resume on any day.
+_TODAY = datetime(2026, 1, 1)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OWN_ARGUMENTS = ("add_generation_prompt", "messages", "tools")
+# Private-use characters, which no template treats specially.
+_ANSWER, _REASONING = "\ue000answer\ue000", "\ue000reasoning\ue000"
+_QUESTION: Message = {"role": "user", "content": "?"}
+_PROBE: Message = {"role": "assistant", "content": _ANSWER}
+
+
+class TemplateRefusal(InputError):
+    """The template cannot render a chat. The message lacks only the chat's place."""
+
+
+class Turn(NamedTuple):
+    prompt: str
+    reply: str
+    """What the model should write after the prompt, up to and with its end-of-turn token."""
+    reasons: bool
+    loses_reasoning: bool
+
+
+class ChatTemplate:
+    def __init__(
+        self, tokenizer: Any, arguments: Mapping[str, Any], stop_ids: Collection[int]
+    ) -> None:
+        self._tokenizer, self.arguments = tokenizer, dict(arguments)
+        # A tokenizer may have a second template for chats with tools.
+        self.text, self._text_for_tools = (
+            _DATE_CALL.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), text)
+            for text in (tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}]))
+        )
+        added = {i: token.content for i, token in tokenizer.added_tokens_decoder.items()}
+        self._ids = {text: i for i, text in added.items() if text.strip()}
+        self._stops = {added[i] for i in stop_ids if i in added}
+        longest_first = sorted(self._ids, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        for name in arguments:
+            if name in _OWN_ARGUMENTS:
+                raise InputError(f"data.template_args.{name}: Burnish sets this. Remove it.")
+            if not re.search(rf"\b{re.escape(name)}\b", self.text + self._text_for_tools):
+                raise InputError(f"data.template_args.{name}: the chat template never reads this.")
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that the rendered text depends on, besides the tokenizer."""
+        return [self.text, self._text_for_tools, self.arguments, sorted(self._stops)]
+
+    def render(self, messages: Sequence[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """With `prompt`, the text ends where the assistant's next turn begins."""
+        return self._render([self._adapted(message) for message in messages], tools, prompt)
+
+    def turn(self, history: Sequence[Message], message: Message, tools: Tools = None) -> Turn:
+        prompt = self.render(history, tools, prompt=True)
+        block, reasoning, answer = split_inline(message["content"], self._expects_reasoning)
+        if own := message.get("thinking"):
+            block, reasoning = f"{OPEN}\n{own}\n{CLOSE}\n\n", own
+        forbidden = prompt.rstrip().endswith(CLOSE)  # The prompt has already closed the block.
+        bare = {key: value for key, value in message.items() if key != "thinking"}
+        if forbidden or not block:
+            reply = self._reply(prompt, history, bare | {"content": answer}, tools)
+        elif self._renders_reasoning:
+            fields = (
+                {"content": answer, "thinking": reasoning} if reasoning else {"content": answer}
+            )
+            reply = self._reply(prompt, history, bare | fields, tools)
+        else:  # A stand-in gets the block past templates that would strip it.
+            reply = self._reply(prompt, history, bare | {"content": _REASONING + answer}, tools)
+            reply = reply.replace(_REASONING, block)
+        reply = self._closed(with_paired_tags(prompt, reply, bool(block)))
+        kept = bool(reasoning) and reasoning.strip() in reply
+        return Turn(prompt, reply, kept, bool(reasoning) and not kept)
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The token that the template itself puts after a reply, if it has one."""
+        found = self._end_in_tail
+        return self._ids[found[0]] if found else None
+
+    @cached_property
+    def token_ids(self) -> frozenset[int]:
+        """The added tokens with which the template frames a plain chat."""
+        text = self.render([_QUESTION, _PROBE]) + self.render([_QUESTION], prompt=True)
+        return frozenset(self._ids[token] for token in self._control.findall(text))
+
+    @cached_property
+    def markers(self) -> Markers:
+        if not self._renders_reasoning:
+            return Markers()
+        reasoned = self.turn([_QUESTION], _PROBE | {"thinking": _REASONING})
+        before, _, rest = reasoned.reply.partition(_REASONING)
+        after = rest.partition(_ANSWER)[0].strip()
+        if not before.strip() or not after or CLOSE in after:
+            return Markers()
+        direct = self.turn([_QUESTION], _PROBE).reply.partition(_ANSWER)[0].strip()
+        return Markers(before.strip(), after, "" if after in direct else direct)
+
+    def _render(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
+        def attempt(chat: Sequence[Message]) -> str:
+            return self._tokenizer.apply_chat_template(
+                list(chat),
+                tools=tools,
+                chat_template=self._text_for_tools if tools else self.text,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self.arguments,
+            )
+
+        try:
+            try:
+                return attempt(messages)
+            except TypeError:  # Some templates want a call's arguments as JSON text.
+                return attempt([_with_text_arguments(message) for message in messages])
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise TemplateRefusal(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _adapted(self, message: Message) -> Message:
+        if message["role"] == "developer" and "developer" not in self.text:
+            return message | {"role": "system"}
+        if message["role"] == "assistant" and CLOSE in message["content"]:
+            inline = split_inline(message["content"], may_be_open=True)
+            if inline.reasoning and self._renders_reasoning:
+                return {"thinking": inline.reasoning} | message | {"content": inline.answer}
+        return message
+
+    def _reply(self, prompt: str, history: Sequence[Message], last: Message, tools: Tools) -> str:
+        whole = self.render([*history, last], tools)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The template writes the history, or the turn's opening, otherwise once the reply is there.
+        head = self.render([*history, _PROBE], tools).partition(_ANSWER)[0]
+        start = len(commonprefix([head, whole]))  # noqa: RUF071 (these are not paths)
+        cut_in_two = (
+            m.start() for m in self._control.finditer(whole) if m.start() < start < m.end()
+        )
+        start = next(cut_in_two, start)
+        if not prompt[-1:].isspace():
+            start = len(whole[:start].rstrip(" "))
+        return whole[start:]
+
+    def _closed(self, reply: str) -> str:
+        if not self._end_in_tail:
+            return reply.removesuffix(self._tail) + self._stand_in_end
+        if reply.endswith(self._tail):
+            return reply.removesuffix(self._tail) + self._tail[: self._end_in_tail.end()]
+        return reply.rstrip()  # A tool call, which has an end token of its own.
+
+    @cached_property
+    def _tail(self) -> str:
+        """What the template writes after the last reply."""
+        _, found, tail = self.render([_QUESTION, _PROBE]).rpartition(_ANSWER)
+        if not found:
+            raise TemplateRefusal("the chat template leaves out the assistant's text")
+        return tail
+
+    @cached_property
+    def _end_in_tail(self) -> re.Match[str] | None:
+        found = list(self._control.finditer(self._tail))
+        return next((token for token in found if token[0] in self._stops), next(iter(found), None))
+
+    @cached_property
+    def _stand_in_end(self) -> str:
+        """Where a template closes no turn, a model stops at the next one's opening, or at EOS."""
+        after = self.render([_QUESTION, _PROBE, _QUESTION], prompt=True).rpartition(_ANSWER)[2]
+        opening = self._control.match(after.lstrip())
+        return (
+            opening[0] if opening and opening[0] in self._stops else self._tokenizer.eos_token or ""
+        )
+
+    @cached_property
+    def _renders_reasoning(self) -> bool:
+        return _REASONING in self._render(
+            [_QUESTION, _PROBE | {"thinking": _REASONING}], None, False
+        )
+
+    @cached_property
+    def _expects_reasoning(self) -> bool:
+        opens = self.render([_QUESTION], prompt=True).rstrip().endswith(OPEN)
+        return opens or self._renders_reasoning
+
+
+def _with_text_arguments(message: Message) -> Message:
+    def as_text(call: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(as_text, calls))} if calls else message

@@ -1,0 +1,91 @@
+"""One step of the offline loop: read rows, learn."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from burnish.batch import Episode
+from burnish.data import Encoded
+from burnish.evaluation.offline import Scorer, likelihood_metrics, preference_metrics
+from burnish.learner import Learner, Update
+from burnish.objectives import PairLoss, cross_entropy, side_totals
+from burnish.recipe.data import Role
+from burnish.recipe.methods import Dpo, Sft
+from burnish.training.plan import Plan
+from burnish.training.trainer import StepResult
+
+
+class OfflineTrainer:
+    def __init__(
+        self, plan: Plan, learner: Learner, scorer: Scorer, reference: Mapping[Role, Tensor]
+    ) -> None:
+        """`reference` holds the reference model's totals for every row, if the method has one."""
+        self.learner = learner
+        self._plan, self._method = plan, plan.recipe.method
+        self._scorer, self._reference = scorer, reference
+
+    def step(self, step: int, cursor: int) -> StepResult:
+        started, lr = time.perf_counter(), self._plan.schedule.rate(step - 1)
+        indices = self._plan.rows_at(cursor)
+        rows: list[Encoded] = [self._plan.data["train"][index] for index in indices]
+        lengths = torch.tensor([row.lengths for row in rows])
+        own: dict[str, float] = {}
+        if isinstance(self._method, Sft):
+            update = self._learn_replies(rows, lengths, lr)
+        else:
+            update, own = self._learn_pairs(rows, self._pair_loss("train", indices, lengths), lr)
+        metrics = {
+            "step": step,
+            "loss": update.loss if update.finite else math.nan,
+            "grad_norm": update.grad_norm if update.finite else math.nan,
+            "skipped": int(not update.finite),
+            "lr": lr,
+            "tokens": int(lengths.sum()),
+            **own,
+            **({"loss_scale": scale.value} if (scale := self.learner.loss_scale) else {}),
+            "seconds": time.perf_counter() - started,
+        }
+        return StepResult(metrics, len(rows))
+
+    def evaluate(self, role: Role, step: int) -> dict[str, float]:
+        totals, lengths = self._scorer.totals_and_lengths(self._plan.data[role])
+        if isinstance(self._method, Sft):
+            return likelihood_metrics(totals, lengths)
+        return preference_metrics(totals, self._pair_loss(role, range(len(totals)), lengths))
+
+    def _learn_replies(self, rows: Sequence[Encoded], lengths: Tensor, lr: float) -> Update:
+        episodes = [
+            Episode(row.sequences).with_values(weight=1 / int(lengths.sum())) for row in rows
+        ]
+        return self.learner.update(episodes, cross_entropy, lr, check=self._scorer.check)
+
+    def _learn_pairs(
+        self, rows: Sequence[Encoded], objective: PairLoss, lr: float
+    ) -> tuple[Update, dict[str, float]]:
+        episodes = [row.episode(index) for index, row in enumerate(rows)]
+        update = self.learner.update(episodes, objective, lr, check=self._scorer.check)
+        totals = side_totals(update.values["logprob"], update.values["slot"], len(rows))
+        chosen, rejected = objective.rewards(totals).mean(0).tolist()
+        return update, {
+            "accuracy": objective.wins(totals).mean().item(),
+            "margin": chosen - rejected,
+            "reward_chosen": chosen,
+            "reward_rejected": rejected,
+        }
+
+    def _pair_loss(self, role: Role, indices: Sequence[int], lengths: Tensor) -> PairLoss:
+        method = self._method
+        if not isinstance(method, Dpo):
+            return PairLoss(lengths)
+        return PairLoss(
+            lengths,
+            self._reference[role][list(indices)],
+            method.beta,
+            method.loss,
+            method.averages,
+            method.label_smoothing,
+            method.sft_weight,
+        )

@@ -1,0 +1,75 @@
+"""What `burnish plan` reports: the resolved recipe, and what the data becomes."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from burnish.batch import TokenSequence
+from burnish.data import Encoded, Part, Problem
+from burnish.data.order import quotas
+from burnish.model.process import without_progress_bars
+from burnish.recipe import Recipe
+from burnish.recipe.environment import redact
+from burnish.training.manifest import stored_form
+from burnish.training.notices import about_data, about_settings, overview
+from burnish.training.plan import Plan, make_plan
+from burnish.training.report import PlanReport
+
+
+def preview(recipe: Recipe, samples: int) -> PlanReport:
+    with without_progress_bars():
+        plan = make_plan(recipe, {})
+    plan.rewards.close()
+    train = plan.data["train"]
+    rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
+    return PlanReport(
+        overview=redact(overview(plan)),
+        recipe=stored_form(plan.recipe),
+        steps=plan.steps,
+        data=redact({role: _describe(part, plan) for role, part in plan.data.items()}),
+        warnings=redact([*about_data(plan), *about_settings(plan)]),
+        samples=[list(_sequences(row, plan)) for row in rows],
+    )
+
+
+def _describe(part: Part[Any], plan: Plan) -> dict[str, Any]:
+    sources = [{"name": share.table.name, "rows": len(share.rows)} for share in part.shares]
+    if weights := [share.weight for share in part.shares if share.weight]:
+        counts = quotas(len(part), weights)
+        sources = [source | {"rows_an_epoch": n} for source, n in zip(sources, counts, strict=True)]
+    train = plan.data["train"]
+    return {
+        "rows": len(part),
+        "tokens": int(part.facts["tokens"].sum(dtype="int64")),
+        "trained_tokens": int(part.facts["trained"].sum(dtype="int64")),
+        "longest": int(part.facts["longest"].max()),
+        "sources": sources,
+        "formats": {name: entry["rows"] for name, entry in part.events("format").items()},
+        **{kind: part.events(kind) for kind in ("dropped", "truncated", "noted")},
+        **({} if part is train else {"also_in_train": part.count_also_in(train)}),
+    }
+
+
+def _sequences(row: Encoded | Problem, plan: Plan) -> Iterator[dict[str, Any]]:
+    if isinstance(row, Problem):
+        sides = {"prompt": [TokenSequence(row.tokens, (False,) * len(row.tokens))]}
+    elif row.rejected:
+        sides = {"chosen": list(row.sequences), "rejected": list(row.rejected)}
+    else:
+        sides = {"text": list(row.sequences)}
+    for label, sequences in sides.items():
+        for sequence in sequences:
+            if plan.source.scalar:  # What is trained is the score, which is read at the last token.
+                *context, last = sequence.inputs
+                sequence = TokenSequence((*context, last), (*[False] * len(context), True))
+            yield {"label": label, "pieces": list(_pieces(sequence, plan.source.tokenizer))}
+
+
+def _pieces(sequence: TokenSequence, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    """Each is decoded after all that precedes it, since a token's spacing may depend on that."""
+    shown, stop = "", 0
+    for trained, run in groupby((False, *sequence.trained[1:])):
+        stop += len(list(run))
+        text = tokenizer.decode(sequence.tokens[:stop])
+        yield {"text": text[len(shown) :], "trained": trained}
+        shown = text

@@ -1,0 +1,63 @@
+"""A plan, as data and as text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.console import printable
+from burnish.recipe.text_formats import dump_yaml
+
+_BRACKETS, _COLOURS = ("⟦", "⟧"), ("\x1b[1;32m⟦", "⟧\x1b[0m")
+_LONGEST_PIECE = 1200
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    overview: str
+    recipe: dict[str, Any]
+    """With every default filled in."""
+    steps: int
+    data: dict[str, dict[str, Any]]
+    """For train, eval and test: counts of rows and tokens, and of what happened to rows."""
+    warnings: list[str]
+    samples: list[list[dict[str, Any]]]
+    """The first rows' sequences, each in pieces of text that are trained or not."""
+
+    def summary(self, colour: bool = False) -> str:
+        sections = {
+            "Recipe": [dump_yaml(self.recipe).rstrip()],
+            "Data": list(self._data()),
+            "Warnings": self.warnings,
+        }
+        texts = {title: printable("\n".join(lines)) for title, lines in sections.items()}
+        texts["Sample rows, with what is trained in ⟦ ⟧"] = "\n\n".join(self._samples(colour))
+        parts = [f"# {title}\n\n{text}" for title, text in texts.items() if text]
+        return "\n\n".join([*parts, printable(self.overview)])
+
+    def _data(self) -> Iterator[str]:
+        for role, part in self.data.items():
+            trained = f", {part['trained_tokens']:,} trained" if part["trained_tokens"] else ""
+            dropped, cut = (
+                sum(e["rows"] for e in part[k].values()) for k in ("dropped", "truncated")
+            )
+            yield (
+                f"{role}: {part['rows']:,} rows, {part['tokens']:,} tokens{trained}; the longest "
+                f"has {part['longest']:,}; {dropped:,} dropped, {cut:,} truncated"
+            )
+            for source in part["sources"]:
+                share = f", {n:,} in each epoch" if (n := source.get("rows_an_epoch")) else ""
+                yield f"  from {source['name']}: {source['rows']:,} rows{share}"
+            yield from (f"  read as {name}: {n:,} rows" for name, n in part["formats"].items())
+
+    def _samples(self, colour: bool) -> Iterator[str]:
+        for number, sequences in enumerate(self.samples, start=1):
+            for sequence in sequences:
+                text = "".join(_marked(piece, colour) for piece in sequence["pieces"])
+                yield f"--- row {number}, {sequence['label']} ---\n{text}"
+
+
+def _marked(piece: dict[str, Any], colour: bool) -> str:
+    text, half = printable(piece["text"]), _LONGEST_PIECE // 2
+    if len(text) > _LONGEST_PIECE:
+        text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
+    return text.join(_COLOURS if colour else _BRACKETS) if piece["trained"] else text
