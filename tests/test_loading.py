@@ -60,7 +60,7 @@ def test_length_dependent_rope_does_not_follow_the_batch(tmp_path):
 def test_stop_ids_come_from_the_tokenizer_and_the_generation_config(model_folder, tmp_path):
     folder = shutil.copytree(model_folder(), tmp_path / "model")
     (folder / "generation_config.json").write_text('{"eos_token_id": [9]}')
-    assert open_model(Model(name=folder)).stop_ids == {2, 9}
+    assert open_model(Model(name=folder)).tokens.stop_ids == {2, 9}
 
 
 @pytest.mark.parametrize(

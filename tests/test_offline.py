@@ -179,7 +179,7 @@ def overfits(offline):
 
 @pytest.mark.parametrize(
     "extra",
-    [[], ["precision=bf16"], ["model.lora={}", "optimizer.lr=3e-2", "precision=bf16"]],
+    [[], ["precision=bf16"], ["model.lora={}", "optimizer.lr=1e-2", "precision=bf16"]],
     ids=str,
 )
 def test_the_best_checkpoint_is_kept_and_becomes_the_result(overfits, extra):
@@ -230,7 +230,7 @@ def test_early_stopping_also_across_a_resume(overfits, monkeypatch):
         (["data.train=[{path: a, weight: 1}, b]"], "give every source of the mix a weight"),
         (["data.train=[{path: a, wieght: 1}, b]"], "data.train.wieght: unknown key"),
         (["model.lora.bias=all"], "no such biases"),
-        (["model.chat_template=missing.jinja"], "not auto, chatml, none or a readable"),
+        (["model.chat_template=missing.jinja"], "not auto, own, chatml, none or a readable"),
         (["tracking.every=5"], "needs a tracker"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",

@@ -217,7 +217,7 @@ def test_what_weakens_a_run_is_reported(recipe, caplog):
 
     result = train_with(recipe, reward, *settings, "optimizer.lr=1e-6", train=rows, eval=rows)
     for phrase in (
-        "dropped 1 overlong prompts",
+        "dropped 1 row as too long",
         "1 prompts are also in data.train",
         "biases the gradient",
         "acts only on CUDA",
@@ -299,7 +299,8 @@ def test_plain_libraries_load_the_result_with_its_masters_uncast(recipe, model_f
     settings = [f"model.name={model_folder('gpt2')}", "precision=bf16", "optimizer.lr=1e-5"]
     folder = burnish.train(recipe, settings + ["model.lora.rank=2"] * lora).model
     loader = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(folder)
+    assert lora or loader.from_pretrained(folder).dtype == torch.bfloat16
+    model = loader.from_pretrained(folder, dtype=torch.float32)
     weight = next(p for n, p in model.named_parameters() if ("lora_B" if lora else "c_fc.w") in n)
     assert weight.dtype == torch.float32
     assert not torch.equal(weight, weight.bfloat16().float())

@@ -99,8 +99,12 @@ def open_model(
     tokens = open_tokens(settings, places, config, template_args or {}, needs_template)
     if scalar:
         _configure_classifier(config, tokens)
-    if settings.lora:
-        settings = settings.model_copy(update={"lora": _resolve_lora(settings.lora, stored)})
+    resolved = {
+        "chat_template": tokens.template_origin,
+        "quantization": "none" if settings.quantization == "auto" else settings.quantization,
+        "lora": settings.lora and _resolve_lora(settings.lora, stored),
+    }
+    settings = settings.model_copy(update=resolved)
     tokens, vocabulary = _with_rows(tokens, config, stored)
     dtype = getattr(torch, trained_on.get("dtype", ""), config.dtype or torch.float32)
     return ModelSource(settings, base, adapter, config, tokens, vocabulary, scalar, dtype)

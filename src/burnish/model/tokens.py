@@ -26,6 +26,8 @@ class Tokens:
     template: ChatTemplate | None
     stop_ids: frozenset[int]
     """Every id that ends a reply. Nothing else is taken from the checkpoint's generation config."""
+    template_origin: str
+    """What `model.chat_template` comes to."""
     framing: frozenset[int] = frozenset()
     """The added tokens that the template writes."""
     untrained: frozenset[int] = frozenset()
@@ -49,11 +51,11 @@ def open_tokens(
         declared &= set(tokenizer.added_tokens_decoder)
     stop_ids = frozenset({*declared, tokenizer.eos_token_id} - {None})
     own_template, known = tokenizer.chat_template, len(tokenizer)
-    _install_template(tokenizer, settings.chat_template, needs_template)
+    origin = _install_template(tokenizer, settings.chat_template, needs_template)
     if not tokenizer.chat_template:
         if template_args:
             raise InputError("data.template_args: there is no chat template to pass them to.")
-        return Tokens(tokenizer, None, stop_ids)
+        return Tokens(tokenizer, None, stop_ids, origin)
     template = ChatTemplate(tokenizer, template_args, stop_ids)
     with suppress(TemplateRefusal):  # Then the rows that it refuses will say why.
         framing, end = template.token_ids, {template.end_of_turn} - {None}
@@ -63,8 +65,8 @@ def open_tokens(
         foreign = settings.tokenizer or tokenizer.chat_template != own_template or end - declared
         untrained = framing - {*declared, tokenizer.bos_token_id} if foreign else frozenset()
         stop_ids |= {token for token in end if token is not None}
-        return Tokens(tokenizer, template, stop_ids, framing, untrained | new, new)
-    return Tokens(tokenizer, template, stop_ids)
+        return Tokens(tokenizer, template, stop_ids, origin, framing, untrained | new, new)
+    return Tokens(tokenizer, template, stop_ids, origin)
 
 
 def _load_tokenizer(settings: Model, places: list[Location]) -> Any:
@@ -93,23 +95,27 @@ def _declared_stop_ids(places: list[Location], config: Any) -> set[int]:
     return {i for i in ids if i is not None}
 
 
-def _install_template(tokenizer: Any, choice: str, needs_template: Callable[[], bool]) -> None:
+def _install_template(tokenizer: Any, choice: str, needs_template: Callable[[], bool]) -> str:
+    """Returns the choice, with auto settled."""
     if choice == "auto":
-        if tokenizer.chat_template or not needs_template():
-            return
-        log.info("The model has no chat template, so it is trained on ChatML.")
-        choice = "chatml"
+        choice = "own" if tokenizer.chat_template else "chatml" if needs_template() else "none"
+        if choice == "chatml":
+            log.info("The model has no chat template, so it is trained on ChatML.")
+    if choice == "own" and not tokenizer.chat_template:
+        raise InputError("model.chat_template: the model has none of its own. Use auto or chatml.")
     if choice == "none":
         tokenizer.chat_template = None
-        return
+    if choice in ("own", "none"):
+        return choice
     try:
         text = CHATML if choice == "chatml" else Path(choice).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(
-            f"model.chat_template: {choice!r:.80} is not auto, chatml, none or a readable Jinja "
-            f"file: {getattr(error, 'strerror', 'it is not UTF-8')}."
+            f"model.chat_template: {choice!r:.80} is not auto, own, chatml, none or a readable "
+            f"Jinja file: {getattr(error, 'strerror', 'it is not UTF-8')}."
         ) from None
     tokenizer.chat_template = text
     vocabulary = tokenizer.get_added_vocab()
     if missing := [token for token in _CHATML_TOKENS if token in text and token not in vocabulary]:
         tokenizer.add_tokens(missing, special_tokens=True)
+    return choice

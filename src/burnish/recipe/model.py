@@ -52,7 +52,7 @@ class Model(Section):
     tokenizer: Location | None = None
     """A Hub id or folder, where the tokenizer is not the model's own."""
     chat_template: Location = "auto"
-    """chatml, none, or a Jinja file; auto is the model's own, or else ChatML for chats."""
+    """own, chatml, none, or a Jinja file; auto is the model's own, or else ChatML for chats."""
     config: dict[str, JsonValue] = {}
     """Overrides of the model's config.json."""
     quantization: Literal["auto", "none", "nf4"] = "auto"

@@ -62,8 +62,9 @@ def stored_form(recipe: Recipe) -> dict[str, Any]:
 def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
     """Refuse changes that would make the run a mixture of two experiments; note the others."""
     # Through the schema, so that a setting added since the run began counts as its default.
+    # If that is auto, it comes to what the run has done all along.
     before = stored_form(Recipe.model_validate(earlier["recipe"]))
-    changed = list(changes(before, now["recipe"]))
+    changed = [change for change in changes(before, now["recipe"]) if change.old != "auto"]
     longer = now["steps"] > earlier["steps"]
     refused = [str(change) for change in changed if not change.allowed(longer)]
     if refused := refused or list(_changed_inputs(earlier, now)):

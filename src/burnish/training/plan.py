@@ -14,7 +14,7 @@ from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.configuring import context_length
 from burnish.recipe import Recipe
 from burnish.recipe.data import Role
-from burnish.recipe.methods import OnlineMethod, RewardModelling, Sft
+from burnish.recipe.methods import Dpo, OnlineMethod, RewardModelling, Sft
 from burnish.rewards import Rewards
 from burnish.runs import check_starting_point
 from burnish.runs.tracking import check_installed
@@ -93,6 +93,8 @@ def make_plan(
         "device": hardware.device.type,
         "precision": hardware.precision,
     }
+    if isinstance(recipe.method, Dpo):
+        resolved["method.length_average"] = recipe.method.averages
     recipe = with_settings(recipe, resolved)
     common = recipe, source, hardware, data, rewards, steps, schedule
     if not isinstance(recipe.method, OnlineMethod):

@@ -112,7 +112,7 @@ def _push(folder: Path, repository: str, public: bool) -> str:
     try:
         url = api.create_repo(repository, private=not public, exist_ok=True)
         # Left in place, an earlier export's files could be loaded in place of these.
-        stale = ["*.safetensors", "*.safetensors.index.json", "adapter_config.json", "config.json"]
+        stale = ["*.safetensors", "*.safetensors.index.json", "*config.json", "base_model.json"]
         api.upload_folder(
             repo_id=url.repo_id, folder_path=folder, delete_patterns=stale, commit_message="Export"
         )
