@@ -82,6 +82,13 @@ def test_nf4_has_the_gradients_of_its_dequantised_weights_also_after_sampling(
     reference.assert_gradients_close(gradients(policy), naive_gradients(plain), tolerance)
 
 
+def test_a_recipe_with_trained_tokens_carries_on_from_its_own_adapter(offline):
+    burnish.train(offline(), ["model.lora.train_tokens=[y]"])
+    burnish.train(offline(), ["model.lora.train_tokens=[y]", "model.name=run", "output=second"])
+    with pytest.raises(burnish.InputError, match=r"train_tokens: .* has \['y'\]"):
+        burnish.train(offline(), ["model.lora.train_tokens=[z]", "model.name=run", "output=third"])
+
+
 def test_trained_biases_resume_unrounded(offline):
     settings = ["model.lora.bias=all", "precision=bf16"]
     burnish.train(offline("sft", "qwen2"), [*settings, "output=straight"])

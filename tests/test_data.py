@@ -77,7 +77,7 @@ def test_there_is_one_start_token_with_or_without_a_template():
         ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' appears twice"),
         ('{"text": "a"}', "line 1: no prompt column .* data.columns.prompt to one of: text"),
         ('[{"prompt": "a"}, 3]', r"row 2 \(line 1\): a row must be an object"),
-        ('{"prompt": [3]}', "line 1: message 1 of 'prompt' must be an object"),
+        ('{"prompt": [3], "n": 1}', "line 1: message 1 of 'prompt' must be an object"),
         ('{"prompt": [{"role": "assistant", "content": "a"}]}', "ends with the assistant's turn"),
         ('{"prompt": "\\ud83d"}', "line 1: .*surrogate"),
         ("\n", "holds no rows"),

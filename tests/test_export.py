@@ -13,7 +13,7 @@ from burnish.batch import build_batch
 from burnish.model import load_frozen, nf4, open_trained
 from burnish.runs.export import converting
 from tests import reference, tiny
-from tests.running import command
+from tests.running import command, outcome
 
 PAIR = ([1], list(range(4, 30)))
 LORA = ["model.lora={}", "optimizer.lr=1e-2"]
@@ -143,6 +143,26 @@ def test_users_files_are_never_replaced(offline):
             burnish.export("run", to)
     refused = command("export", "run", "--to", "new", "--quantize", "int5")
     assert refused.returncode == 2 and "Did you mean" in refused.stderr
+
+
+def test_an_export_never_replaces_the_base_and_keeps_the_system_prompt(offline):
+    burnish.train(offline(), ["data.system_prompt=be brief"])
+    burnish.export("run", "out")
+    assert open_trained("out").tokens.prompting.system_prompt == "be brief"
+    burnish.train(offline(), ["model.name=out", *LORA, "output=second"])
+    with pytest.raises(InputError, match="or its base"):
+        burnish.export("second", "out")
+
+
+@pytest.mark.parametrize("setting", ["model.quantization=nf4", "model.lora.target_modules=lm_head"])
+def test_all_weights_after_a_merge_resume(offline, setting):
+    burnish.train(offline(), [*LORA, setting, "output=first"])
+    for output, steps in (("straight", 4), ("run", 2), ("run", 4)):
+        burnish.train(offline(), ["model.name=first", f"output={output}", f"train.steps={steps}"])
+    assert outcome("run") == outcome("straight")
+    assert (
+        Path("run/model/config.json").read_text() == Path("straight/model/config.json").read_text()
+    )
 
 
 def test_pushing(offline, hub, monkeypatch):

@@ -41,6 +41,9 @@ VARIANTS = {
     "lines.json": JSONL.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
+    "columns.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}).encode(),
+    "pandas.json": json.dumps({k: {n: r[k] for n, r in enumerate(ROWS)} for k in ROWS[0]}).encode(),
+    "preamble.csv": ("Author,Jane\nSystem,Zendesk\n\n" + table()).encode(),
     "clean.csv": table().encode(),
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "mac.csv": table().replace("\n", "\r").encode(),
@@ -68,6 +71,20 @@ def test_a_folder_of_different_files(tmp_path):
     )
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[2:]), tmp_path / "c.parquet")
     assert trained(tmp_path) == trained(ROWS)
+
+
+def test_a_wrapped_array_beyond_the_row_limit_is_streamed(tmp_path):
+    rows = [{"text": "a" * 2**20}] * 30
+    (tmp_path / "a.json").write_text(json.dumps({"version": 1, "data": rows}))
+    assert [row for _, row in read_file(tmp_path / "a.json")] == rows
+
+
+def test_a_folders_test_files_are_never_trained_on(tmp_path, caplog):
+    (tmp_path / "train_data").mkdir()
+    for name in ("train_data/training", "train_data/testing", "notes"):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"text": name}))
+    assert trained(tmp_path) == ["<s>⟦train_data/training</s>⟧"]
+    assert "left out: notes.jsonl" in caplog.text
 
 
 def test_a_url_is_fetched_once(hub):

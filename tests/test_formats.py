@@ -210,3 +210,33 @@ def test_a_pair_with_equal_sides_is_dropped_and_counted():
 )
 def test_public_data_needs_no_settings(shared, name, method, rows):
     assert len(load(shared(f"data/{name}"), method, limit=9999)["train"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer"),
+    [
+        ({"instruction": "Add", "question": "2+2", "answer": 4}, "Add\n\n2+2", "4"),
+        ({"instruction": "Add", "input": "", "context": "2+2", "output": 4}, "Add\n\n2+2", "4"),
+        ({"user": "bob", "message": "How?", "response": "So"}, "How?", "So"),
+        ({"text": "How?", "response": "So", "author": "Jane", "id": 1}, "How?", "So"),
+        ({"messages": ASKED, "response": "Red"}, "Hue?", "Red"),
+        (
+            {"input": "Go", "output": [{"from": "LHR", "to": "JFK"}]},
+            "Go",
+            '[{"from": "LHR", "to": "JFK"}]',
+        ),
+        ({"input": "Who", "output": '[{"role": "cook"}]'}, "Who", '[{"role": "cook"}]'),
+    ],
+    ids=range(7),
+)
+def test_columns_that_could_be_mistaken(row, prompt, answer):
+    assert trained([row]) == trained([chat(prompt, answer)])
+
+
+def test_content_that_is_not_read_is_reported():
+    rows = [{"q": "a", "r": "b", "history": "prose", "label": good} for good in (True, False)]
+    part = load(rows, columns={"prompt": "q", "answer": "r"})["train"]
+    assert "has a column 'history' that is not read" in part.events("noted")
+    assert (len(part), list(part.events("dropped"))) == (1, ["labelled false"])
+    with pytest.raises(InputError, match="'prompt' is empty"):
+        load([{"prompt": "", "chosen": "a", "rejected": "b"}], "dpo")

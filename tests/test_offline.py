@@ -212,6 +212,7 @@ def test_early_stopping_also_across_a_resume(overfits, monkeypatch):
         burnish.train(recipe, settings)
     burnish.train(recipe, settings)
     assert outcome("run") == outcome("straight")
+    assert burnish.train(recipe, [*settings, "eval.patience=4"]).metrics[-1]["step"] > last["step"]
 
 
 @pytest.mark.parametrize(

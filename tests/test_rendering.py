@@ -122,6 +122,28 @@ def test_tool_calls_are_trained_and_their_results_are_not(name):
     assert "wet paint" in texts[-1] and "Paints." in texts[-1]
 
 
+def test_harmonys_reply_after_a_tool_call_keeps_its_channel_and_loses_no_call():
+    call = {"role": "assistant", "thinking": "hm", "content": "", "tool_calls": [CALL]}
+    first, last = chat("Paint it", "Done")["messages"]
+    rows = [{"messages": [first, call, {"role": "tool", "content": "ok"}, last]}]
+    assert replies(trained(rows, real("gptoss")))[1] == "<|channel|>final<|message|>Done<|return|>"
+    call["tool_calls"] = [CALL, CALL]
+    with pytest.raises(InputError, match="leaves out a tool call"):
+        load(rows, encoder=real("gptoss"))
+
+
+def test_a_call_that_the_template_does_not_close_ends_where_the_tool_speaks():
+    own = encoder((TEMPLATES / "glm4moe.jinja").read_text(), stops=["<|user|>", "<|observation|>"])
+    row = chat("Paint it", "")
+    row["messages"][1]["tool_calls"] = [CALL]
+    assert replies(trained([row], own))[0].endswith("</tool_call><|observation|>")
+
+
+def test_a_broken_template_is_not_blamed_on_a_row():
+    with pytest.raises(InputError, match=r"^model\.chat_template: line 2"):
+        load([chat("a", "b")], encoder=encoder("\n{% if %}"), skip_bad_rows=True)
+
+
 def test_what_a_template_leaves_out_is_never_silent():
     row = chat("Paint it", "Done")
     row["messages"][1]["tool_calls"] = [CALL]

@@ -54,7 +54,7 @@ def test_trackio_stores_metrics_config_and_the_model(offline):
     with closing(sqlite3.connect("store/trials.db")) as database:
         rows = database.execute("SELECT run_id, run_name, step, metrics FROM metrics").fetchall()
         ((config,),) = database.execute("SELECT config FROM configs")
-    assert len({row[:2] for row in rows}) == 1 and rows[0][1] == "run"
+    assert len({row[:2] for row in rows}) == 1 and rows[0][1].startswith("run-")
     assert {step: json.loads(metrics)["loss"] for *_, step, metrics in rows} == losses()
     assert json.loads(config)["method"]["name"] == "sft"
     weights = Path("run/model/model.safetensors").read_bytes()
@@ -103,8 +103,10 @@ def test_wandb_offline(offline, tmp_path, config):
 
 
 def test_the_records_are_copied_to_a_hub_dataset(offline, hub):
-    burnish.train(offline(), ["tracking.dataset=me/runs"])
-    burnish.train(offline(), ["tracking={dataset: me/runs, config: false}", "output=other"])
+    burnish.train(offline(), ["tracking={dataset: me/runs, name: run}"])
+    burnish.train(
+        offline(), ["tracking={dataset: me/runs, name: other, config: false}", "output=other"]
+    )
     names = ["run/recipe.yaml", "run/manifest.json", "run/metrics.jsonl", "other/metrics.jsonl"]
     assert hub.repositories["datasets/me/runs"] == {name: Path(name).read_bytes() for name in names}
     assert hub.private["me/runs"]

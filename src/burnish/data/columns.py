@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping
+from datetime import date
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -44,23 +45,25 @@ def has_column(row: Mapping[str, Any], name: str) -> bool:
     return _plain_path(name)[0] in _by_plain_name(tuple(row)) or lookup(row, name) is not None
 
 
-def first_present(row: Mapping[str, Any], names: Iterable[str]) -> str | None:
+def first_present(row: Any, names: Iterable[str]) -> str | None:
     return next((name for name in names if lookup(row, name) is not None), None)
 
 
 def scalar_text(value: Any) -> str | None:
-    """Text, a number or a truth value, as text. None for anything else."""
+    """Text, a number, a date or a truth value, as text. None for anything else."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, str | int | float | Decimal) else None
+    return str(value) if isinstance(value, str | int | float | Decimal | date) else None
 
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return math.isnan(value)  # An empty cell, after a trip through pandas.
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value)
 
 
 def as_text(value: Any, what: str, required: bool = True) -> str:

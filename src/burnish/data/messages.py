@@ -19,15 +19,25 @@ _SPEAKERS = {
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text", "message")
+_CALL_KEYS = ("tool_calls", "function_call")
 _REASONING_KEYS = ("thinking", "reasoning_content", "reasoning")
 _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{[^\[]*?["'](role|from)["']\s*:""")
+_WRITTEN_CONTENT = re.compile(rf"""["']({"|".join(_CONTENT_KEYS + _CALL_KEYS)})["']\s*:""")
 
 
 def is_chat(value: Any) -> bool:
     """Also true of a chat that is written as text, as it is in a table's cell."""
     if isinstance(value, str):
-        return bool(_WRITTEN_CHAT.match(value))
-    return isinstance(value, list | Mapping)
+        return bool(_WRITTEN_CHAT.match(value) and _WRITTEN_CONTENT.search(value))
+    first = value[0] if isinstance(value, list) and value else value
+    is_message = first_present(first, _ROLE_KEYS) and first_present(
+        first, (*_CONTENT_KEYS, *_CALL_KEYS)
+    )
+    return bool(is_message or lookup(value, "messages"))
+
+
+def is_role(speaker: Any) -> bool:
+    return plain_name(speaker) in _ROLES
 
 
 def structured(value: Any, what: str) -> Any:
@@ -61,7 +71,7 @@ def as_message(item: Any, what: str) -> Message:
     if role is None:
         raise BadRow(f"{what} has the role {speaker!r:.40}. Use one of: {', '.join(_SPEAKERS)}")
     content = lookup(item, first_present(item, _CONTENT_KEYS))
-    calls = item.get("tool_calls") or item.get("function_call")
+    calls = next(filter(None, map(item.get, _CALL_KEYS)), None)
     if plain_name(speaker) == "functioncall":  # ShareGPT gives a call as a message's whole text.
         content, calls = None, content
     text, reasoning = _content(content, role, what)
@@ -75,7 +85,9 @@ def as_message(item: Any, what: str) -> Message:
     if role == "assistant":
         message |= {"thinking": reasoning} if reasoning else {}
         message |= {"tool_calls": _calls(calls, what)} if calls else {}
-        if not is_blank(weight := item.get("weight")) and not as_flag(weight, f"{what}'s weight"):
+        if not is_blank(weight := item.get("weight")) and not as_flag(
+            weight, f"the weight of {what}"
+        ):
             message["weight"] = 0
     return message
 

@@ -1,8 +1,9 @@
 """Prepared sources, mixed and split into the training, evaluation and test parts."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import xxhash
@@ -15,12 +16,22 @@ from burnish.recipe.data import ROLES, Data, Role, Rows, Source
 
 T = TypeVar("T")
 
-FACTS = np.dtype([("key", "<u8"), ("tokens", "<i4"), ("trained", "<i4"), ("longest", "<i4")])
-"""What is known of each row without reading it. Rows with the same prompt have the same key."""
+_SIZES = [("tokens", "<i4"), ("trained", "<i4"), ("longest", "<i4")]
+FACTS = np.dtype([("prompt", "<u8"), ("opening", "<u8"), *_SIZES])
+"""What is known of each row without reading it."""
 
 
-def key_of(prompt: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(prompt)
+class Keys(NamedTuple):
+    """Hashes of a row's text as the data has it, so that no tokenizer affects a split."""
+
+    prompt: int
+    """Of all that comes before the last reply."""
+    opening: int
+    """Of the first exchange, without any system prompt."""
+
+    @classmethod
+    def of(cls, *texts: Sequence[str]) -> Self:
+        return cls(*(xxhash.xxh3_64_intdigest(json.dumps(part).encode()) for part in texts))
 
 
 @dataclass(frozen=True)
@@ -81,11 +92,15 @@ class Part(Generic[T]):
         return RowOrder(len(self), seed, shuffle)
 
     def first(self, count: int | None) -> "Part[T]":
-        ends = (None if count is None else max(0, count - start) for start in self._starts)
-        return Part([replace(s, rows=s.rows[:e]) for s, e in zip(self.shares, ends, strict=False)])
+        """So many rows, from the start of each source in proportion."""
+        if count is None or count >= len(self):
+            return self
+        counts = np.diff(self._starts * count // len(self))
+        return Part([replace(s, rows=s.rows[:n]) for s, n in zip(self.shares, counts, strict=True)])
 
     def count_also_in(self, other: "Part[Any]") -> int:
-        return int(np.isin(self.facts["key"], other.facts["key"]).sum())
+        shared = (np.isin(self.facts[key], other.facts[key]) for key in Keys._fields)
+        return int(np.logical_or(*shared).sum())
 
 
 def assemble(
@@ -115,16 +130,22 @@ def assemble(
 
 
 def _split(shares: Sequence[Share[T]], count: int) -> tuple[list[Share[T]], list[Share[T]]]:
-    """Hold out the rows with the lowest keys.
+    """Hold out the prompts with the lowest keys whose rows fit into the count.
 
     So the split depends on no seed and on no order, and rows with one prompt stay together.
     """
-    keys = [share.table.facts["key"][share.rows] for share in shares]
-    everything = np.sort(np.concatenate(keys))
-    highest = everything[min(count, len(everything)) - 1]
-    pairs = list(zip(shares, keys, strict=True))
-    kept = [replace(share, rows=share.rows[own > highest]) for share, own in pairs]
-    return kept, [Share(s.table, s.rows[own <= highest], split_off=True) for s, own in pairs]
+    keys = [share.table.facts["prompt"][share.rows] for share in shares]
+    prompts, sizes = np.unique(np.concatenate(keys), return_counts=True)
+    chosen = []
+    for prompt, size in zip(prompts, sizes, strict=True):
+        if size <= count:
+            chosen.append(prompt)
+            if not (count := count - size):
+                break
+    held = [np.isin(own, np.array(chosen or [prompts[sizes.argmin()]], np.uint64)) for own in keys]
+    pairs = list(zip(shares, held, strict=True))
+    kept = [replace(share, rows=share.rows[~own]) for share, own in pairs]
+    return kept, [Share(share.table, share.rows[own], split_off=True) for share, own in pairs]
 
 
 def _check_not_empty(table: Table[Any], role: Role) -> None:

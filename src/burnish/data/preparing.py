@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from burnish.data.columns import plain_name
+from burnish.data.detection import NAMES, Reader
 from burnish.data.examples import Chat, Example, Pair, Text
-from burnish.data.formats import NAMES, Reader
-from burnish.data.parts import Part, Table, assemble, key_of
+from burnish.data.parts import Keys, Part, Table, assemble
 from burnish.data.records import BadRow, Record, Tally
 from burnish.data.rendering import Rendering
 from burnish.data.screening import Screen
@@ -109,12 +109,17 @@ class _Examples:
         if table is None:
             return screen.filter(records), self._columns
         screen.see(first[0])
-        return screen.filter(conversations(records, table, self._flags)), Columns()
+        return screen.filter(conversations(records, table, self._flags, self.tally)), Columns()
 
     def _read(self, reader: Reader, place: str, row: Mapping[str, Any]) -> list[Example]:
         with self.tally.reading(place):
-            description, examples = reader.read(row)
+            description, examples, passed_over = reader.read(row)
             self.tally.count("format", description, place)
+            if row.get("label") is False:  # KTO's files mark bad answers so.
+                self.tally.count("dropped", "labelled false", place)
+                return []
+            for column in passed_over:
+                self.tally.count("noted", f"has a column {column!r} that is not read", place)
             if not examples:
                 self.tally.count("dropped", "lacking a right or a wrong response", place)
             if examples and isinstance(examples[0], Pair) and not self._pairs:
@@ -133,7 +138,7 @@ def _as_object(record: Record) -> Record:
 
 class _Rendered(NamedTuple):
     place: str
-    key: int
+    keys: Keys
     sides: list[Rendering]
 
 
@@ -146,7 +151,7 @@ class _Encoding:
     tally: Tally
     check: Callable[[], None]
 
-    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[tuple[int, Encoded]]:
+    def rows(self, examples: Iterable[tuple[str, Example]]) -> Iterator[tuple[Keys, Encoded]]:
         for chunk in self._chunks(examples):
             self.check()
             passages = [p for item in chunk for side in item.sides for p in side.passages]
@@ -159,7 +164,7 @@ class _Encoding:
                 if row:
                     for note in dict.fromkeys(note for side in item.sides for note in side.notes):
                         self.tally.count("noted", note, item.place)
-                    yield item.key, row
+                    yield item.keys, row
 
     def _chunks(self, examples: Iterable[tuple[str, Example]]) -> Iterator[list[_Rendered]]:
         renderer = self.encoder.renderer
@@ -169,7 +174,7 @@ class _Encoding:
         for count, (place, example) in enumerate(examples, start=1):
             sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
             with self.tally.reading(place):
-                chunk.append(_Rendered(place, _key(sides[0]), [render(side) for side in sides]))
+                chunk.append(_Rendered(place, _keys(sides[0]), [render(side) for side in sides]))
                 size += sum(len(p.text) for side in chunk[-1].sides for p in side.passages)
             if count % _ROWS_BETWEEN_NOTICES == 0:
                 log.info("Tokenised %d rows, up to %s. Later runs reuse them.", count, place)
@@ -218,12 +223,12 @@ def _usable(passages: list[Tokens | BadRow]) -> list[Tokens]:
     return [passage for passage in passages if isinstance(passage, Tokens)]
 
 
-def _key(example: Chat | Text) -> int:
-    """From the last reply's prompt as the data has it, so that no tokenizer affects a split."""
+def _keys(example: Chat | Text) -> Keys:
     if isinstance(example, Text):
-        return key_of(stable_json([example.prompt or example.completion]))
+        return Keys.of([example.prompt or example.completion], [example.prompt, example.completion])
     context = example.messages[: example.prompt_length or max(example.replies, default=0)]
-    return key_of(stable_json([message["content"] for message in context]))
+    spoken = [m["content"] for m in example.messages if m["role"] in ("user", "assistant")]
+    return Keys.of([message["content"] for message in context], spoken[:2])
 
 
 @cache

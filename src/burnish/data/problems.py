@@ -9,8 +9,9 @@ import numpy as np
 import xxhash
 
 from burnish.data.columns import as_text, first_present, lookup, plain_name, scalar_text
+from burnish.data.detection import NAMES
 from burnish.data.messages import as_messages, as_tools, is_chat
-from burnish.data.parts import FACTS, Part, Table, assemble, key_of
+from burnish.data.parts import FACTS, Keys, Part, Table, assemble
 from burnish.data.records import BadRow, Record, Tally
 from burnish.data.screening import Screen
 from burnish.data.sources import find_origin, stable_json
@@ -69,10 +70,10 @@ def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Par
     return assemble(settings, prepare)
 
 
-def _facts(problem: Problem) -> tuple[int, int, int, int]:
+def _facts(problem: Problem) -> tuple[int, ...]:
     prompt, length = problem.prompt, len(problem.tokens)
     texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-    return key_of(stable_json(texts)), length, 0, length
+    return *Keys.of(texts, texts), length, 0, length
 
 
 def _problems(
@@ -86,7 +87,11 @@ def _problems(
             answer_column = answer_column or first_present(row, ANSWER_COLUMNS)
             with tally.reading(place):
                 prompt = _read_prompt(row, prompt_column)
-                rendering = encoder.renderer.prompt(prompt, as_tools(row.get("tools"), "'tools'"))
+                column = named.system or first_present(row, NAMES["system"])
+                system = as_text(lookup(row, column), repr(column), required=False)
+                rendering = encoder.renderer.prompt(
+                    prompt, as_tools(row.get("tools"), "'tools'"), system
+                )
                 answer = (scalar_text(lookup(row, answer_column)) or "").strip() or None
                 rendered.append((rendering, prompt, answer, row, place))
                 columns = ", ".join(filter(None, [prompt_column, answer_column]))
@@ -110,7 +115,7 @@ def _read_prompt(row: Mapping[str, Any], column: str | None) -> Prompt:
     value = lookup(row, column)
     if value is None:
         raise BadRow(f"the column {column!r} is missing. {did_you_mean(column, map(str, row))}")
-    if not is_chat(value):
+    if not is_chat(value) and not isinstance(value, list):
         return as_text(value, f"the prompt in {column!r}")
     messages = as_messages(value, repr(column))
     if messages[-1]["role"] == "assistant":

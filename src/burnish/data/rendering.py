@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +12,7 @@ from burnish.data.records import BadRow
 from burnish.templates import ChatTemplate, Message
 
 _NO_TEMPLATE = "it is a chat, but there is no chat template. Set model.chat_template=chatml"
+_LOST_REASONING = "has reasoning that the template leaves out"
 _CHECKED_CHARACTERS = 24
 
 
@@ -49,7 +51,8 @@ class Renderer:
             history, message = example.messages[:index], example.messages[index]
             turn = self._chat_template().turn(history, message, example.tools)
             _check_calls(message, turn.reply)
-            result.notes += ["has reasoning that the template leaves out"] * turn.loses_reasoning
+            result.notes += [_LOST_REASONING] * turn.loses_reasoning
+            result.notes += _losses(message | {"thinking": ""}, turn.reply)
             text = turn.prompt + turn.reply
             passage = Passage(text, [(len(turn.prompt), len(text))], reasons=turn.reasons)
             if result.passages and turn.prompt.startswith(result.passages[-1].text):
@@ -67,14 +70,15 @@ class Renderer:
         text = self._chat_template().render(example.messages, example.tools)
         _check_calls(example.messages[-1], text)
         notes = [*self._notes(example), *_omissions(example.messages, example.tools, text)]
+        notes += _losses(example.messages[-1], text)
         return Rendering([Passage(text, [(0, len(text))])], notes)
 
-    def prompt(self, prompt: str | list[Message], tools: Any = None) -> Rendering:
-        """The text after which the model is to reply."""
-        if isinstance(prompt, str) and not self._wraps(prompt):
+    def prompt(self, prompt: str | list[Message], tools: Any = None, system: str = "") -> Rendering:
+        """The text after which the model is to reply. `system` is the row's own."""
+        if isinstance(prompt, str) and not system and not self._wraps(prompt):
             return self._plain(Text(prompt, ""))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        chat = Chat(with_system(messages, self._system), tools)
+        chat = Chat(with_system(messages, system or self._system), tools)
         text = self._chat_template().render(chat.messages, tools, prompt=True)
         notes = [*self._notes(chat), *_omissions(chat.messages, tools, text)]
         return Rendering([Passage(text, [])], notes)
@@ -116,18 +120,31 @@ class Renderer:
 
 
 def _check_calls(message: Message, text: str) -> None:
-    if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
+    calls = Counter(call["function"]["name"] for call in message.get("tool_calls", ()))
+    if any(text.count(name) < count for name, count in calls.items()):
         raise BadRow(
             "the chat template leaves out a tool call. Set model.chat_template to one that writes "
             "them, such as chatml"
         )
 
 
+def _losses(reply: Message, text: str) -> list[str]:
+    lost = [_LOST_REASONING] if not _appears(reply.get("thinking", ""), text) else []
+    if "tool_calls" in reply and not _appears(reply["content"], text):
+        lost.append("has text beside a tool call that the template leaves out")
+    return lost
+
+
+def _appears(content: str, text: str) -> bool:
+    """Judged by its opening, since templates trim and escape."""
+    opening = content.strip()[:_CHECKED_CHARACTERS].partition("\n")[0].strip()
+    return opening in text or json.dumps(opening, ensure_ascii=False)[1:-1] in text
+
+
 def _omissions(messages: list[Message], tools: Any, text: str) -> list[str]:
     """Templates pass over roles and tools that they do not know, without a word."""
     missing = ["tools"] if any(t["function"]["name"] not in text for t in tools or ()) else []
     for message in (message for message in messages if message["role"] != "assistant"):
-        opening = message["content"].strip()[:_CHECKED_CHARACTERS].partition("\n")[0].strip()
-        if opening not in text and json.dumps(opening, ensure_ascii=False)[1:-1] not in text:
+        if not _appears(message["content"], text):
             missing.append(f"a {message['role']} message")
     return [f"has {part} that the template leaves out" for part in missing]

@@ -1,6 +1,7 @@
 """Find the rows that a recipe's data source names."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,11 +18,14 @@ from burnish.data.tasks import TASKS
 from burnish.errors import InputError, did_you_mean, first_line
 from burnish.recipe.data import TASK_PREFIX, Role, Rows, Source
 
+log = logging.getLogger(__name__)
+
 _SPLITS: dict[Role, tuple[str, ...]] = {
     "train": ("train",),
     "eval": ("validation", "valid", "val", "dev", "eval", "test"),
     "test": ("test",),
 }
+_SYNONYMS = {"training": "train", "testing": "test", "evaluation": "eval"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = {*SUFFIXES, ".txt", ".xlsx"}
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -121,27 +125,45 @@ def _from_folder(folder: Path, source: Source, role: Role) -> Origin:
     if any((folder / name).exists() for name in _NOT_ROWS) and any(folder.rglob("*.arrow")):
         return _from_saved_dataset(folder, source, role)
     names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    words = {
-        folder / name: set(re.split(r"[^a-z0-9]+", str(name).lower()))
+    splits = {
+        folder / name: _split_of(name, source.split)
         for name in names
         if suffix_of(name) in SUFFIXES
         and name.name not in _NOT_ROWS
         and not any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts)
     }
-    if not words:
+    if not splits:
         raise InputError(f"data.{role}: {folder} holds no {', '.join(SUFFIXES)} files.")
-    known = {*_SPLITS["train"], *_SPLITS["eval"], source.split}
-    splits = {word for found in words.values() for word in found if word in known}
-    if not splits and not source.split:
-        return Origin(source.path, tuple(words))
-    split = _choose_split(splits, source, role)
-    return Origin(source.path, tuple(file for file, found in words.items() if split in found))
+    named = {split for split in splits.values() if split}
+    takes_the_rest = role == "train" and "train" not in named and None in splits.values()
+    split = (
+        None
+        if (not named or takes_the_rest) and not source.split
+        else _choose_split(named, source, role)
+    )
+    if skipped := [
+        file.name for file, own in splits.items() if own != split and None in (own, split)
+    ]:
+        log.warning(
+            "data.%s: going by their names, these are left out: %s.", role, ", ".join(skipped)
+        )
+    return Origin(source.path, tuple(file for file, own in splits.items() if own == split))
+
+
+def _split_of(name: Path, asked: str | None) -> str | None:
+    """A file's own name counts for more than its folder's."""
+    known = {*_SPLITS["train"], *_SPLITS["eval"], asked}
+    words = (w for part in reversed(name.parts) for w in re.split(r"[^a-z0-9]+", part.lower()))
+    return next((word for w in words if (word := _SYNONYMS.get(w, w)) in known), None)
 
 
 def _from_saved_dataset(folder: Path, source: Source, role: Role) -> Origin:
     import datasets
 
-    saved = datasets.load_from_disk(str(folder))
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"data.{role}: {folder} cannot be loaded: {first_line(error)}.") from None
     if isinstance(saved, dict):
         return Origin(source.path, rows=saved[_choose_split(saved, source, role)])
     if source.split:

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from burnish.batch import Episode, TokenSequence
 from burnish.batch.layout import walk
 from burnish.caching import cache_folder
-from burnish.data.parts import FACTS, Table
+from burnish.data.parts import FACTS, Keys, Table
 from burnish.data.records import Tally
 from burnish.errors import WriteError
 
@@ -47,8 +47,7 @@ class Encoded(NamedTuple):
         return Episode((*self.sequences, *self.rejected)).with_values(slot=slots)
 
 
-Rows = Iterable[tuple[int, Encoded]]
-"""Each with its key."""
+Rows = Iterable[tuple[Keys, Encoded]]
 
 
 def cached_table(
@@ -90,7 +89,7 @@ def _write(folder: Path, rows: Rows, summarise: Callable[[], dict[str, Any]]) ->
         paths[1].open("wb") as starts,
         paths[2].open("wb") as facts,
     ):
-        for key, row in rows:
+        for keys, row in rows:
             sequences = [*row.sequences, *row.rejected]
             values = [len(row.sequences), len(row.rejected), *(len(s.tokens) for s in sequences)]
             for sequence in sequences:
@@ -98,7 +97,7 @@ def _write(folder: Path, rows: Rows, summarise: Callable[[], dict[str, Any]]) ->
                 values += [~token if trained else token for token, trained in pairs]
             starts.write(np.array(content.tell() // 4, "<i8").tobytes())
             content.write(np.array(values, "<i4").tobytes())
-            facts.write(np.array((key, *_sizes(sequences)), FACTS).tobytes())
+            facts.write(np.array((*keys, *_sizes(sequences)), FACTS).tobytes())
     (folder / _SUMMARY).write_text(json.dumps(summarise() | {"checksum": _checksum(folder)}))
 
 

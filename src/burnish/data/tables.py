@@ -9,9 +9,9 @@ from itertools import groupby
 from typing import Any
 
 from burnish.data.columns import as_flag, as_text, first_present, lookup
-from burnish.data.formats import NAMES
-from burnish.data.messages import as_message
-from burnish.data.records import BadRow, Record
+from burnish.data.detection import NAMES
+from burnish.data.messages import as_message, is_role
+from burnish.data.records import BadRow, Record, Tally
 from burnish.errors import InputError
 from burnish.recipe.data import Columns
 
@@ -27,14 +27,18 @@ TABLE_NAMES = {
         *("seq", "timestamp", "created_at"),
     ),
 }
+_OF_THE_WHOLE = ("system", "tools")
 
 
 def table_columns(row: Any, named: Columns) -> dict[str, str] | None:
     """The table's columns, if this is a row of one."""
-    if not isinstance(row, Mapping) or {*named.changed()} - {*TABLE_NAMES, "thinking"}:
+    usual = TABLE_NAMES | {role: NAMES[role] for role in ("thinking", *_OF_THE_WHOLE)}
+    if not isinstance(row, Mapping) or {*named.changed()} - {*usual}:
         return None
-    usual = TABLE_NAMES | {"thinking": NAMES["thinking"]}
     found = {role: getattr(named, role) or first_present(row, usual[role]) for role in usual}
+    # An `author` may just as well be that of a document.
+    if not named.role and found["role"] != "role" and not is_role(lookup(row, found["role"])):
+        return None
     if found["role"] and found["content"] and not found["conversation"]:
         raise InputError(
             "data.columns.conversation: the rows are single messages, but no column says which "
@@ -45,7 +49,7 @@ def table_columns(row: Any, named: Columns) -> dict[str, str] | None:
 
 
 def conversations(
-    records: Iterable[Record], columns: Mapping[str, str], flags: Iterable[str]
+    records: Iterable[Record], columns: Mapping[str, str], flags: Iterable[str], tally: Tally
 ) -> Iterator[Record]:
     """One row of `messages` for each conversation. One bad or flagged message stands for it all."""
     # A conversation's rows may lie far apart, so they are sorted on disk.
@@ -57,7 +61,9 @@ def conversations(
             "ORDER BY start, rowid"
         )
         for _, own in groupby(rows, key=lambda row: row[0]):
-            yield _joined([Record(place, json.loads(row)) for _, place, row in own], columns, flags)
+            yield _joined(
+                [Record(place, json.loads(row)) for _, place, row in own], columns, flags, tally
+            )
 
 
 def _labelled(records: Iterable[Record], columns: Mapping[str, str]) -> Iterator[tuple[str, ...]]:
@@ -74,33 +80,34 @@ def _labelled(records: Iterable[Record], columns: Mapping[str, str]) -> Iterator
         yield json.dumps(conversation), place, json.dumps(row, default=str)
 
 
-def _joined(records: list[Record], columns: Mapping[str, str], flags: Iterable[str]) -> Record:
-    numbered = []
+def _joined(
+    records: list[Record], columns: Mapping[str, str], flags: Iterable[str], tally: Tally
+) -> Record:
+    messages = []
     joined: dict[str, Any] = {}
     for place, row in records:
         try:
             fields = {role: lookup(row, name) for role, name in columns.items()}
             extras = {k: lookup(row, k) for k in ("tool_calls", "tool_call_id", "weight")}
-            message = as_message(extras | fields, "the message")
-            numbered.append((_moment(fields["order"]) if "order" in fields else 0, message))
+            messages.append(as_message(extras | fields, "the message"))
+            joined |= {role: joined.get(role) or fields.get(role) for role in _OF_THE_WHOLE}
             for flag in (flag for flag in flags if lookup(row, flag) is not None):
                 joined[flag] = joined.get(flag) or as_flag(lookup(row, flag), repr(flag))
         except BadRow as fault:
             return Record(place, fault)
-    messages = [message for _, message in sorted(numbered, key=lambda pair: pair[0])]
+    if order := columns.get("order"):
+        try:
+            moments = [_moment(lookup(row, order)) for _, row in records]
+            messages = [messages[i] for i in sorted(range(len(messages)), key=moments.__getitem__)]
+        except ValueError:
+            note = f"keeps the file's order, since {order!r} holds neither numbers nor ISO times"
+            tally.count("noted", note, records[0].place)
     return Record(records[0].place, joined | {"messages": messages})
 
 
 def _moment(value: Any) -> float:
-    text = as_text(value, "the message's place in the order").strip()
     try:
-        return float(text)
+        return float(str(value))
     except ValueError:
-        try:
-            time = datetime.fromisoformat(text)
-        except ValueError:
-            raise BadRow(
-                f"messages cannot be ordered by {text!r:.40}. Use numbers or ISO times, or remove "
-                "the column to keep the file's order"
-            ) from None
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+        time = datetime.fromisoformat(str(value).strip())
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()

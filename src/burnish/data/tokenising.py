@@ -87,7 +87,10 @@ class Encoder:
         if passage.plain:
             opening = [] if ids[: len(self._opening)] == self._opening else self._opening
             end = self.tokenizer.eos_token_id
-            ids = opening + ids + ([end] if close and end not in (None, ids[-1]) else [])
+            is_open = end is not None and not passage.text.rstrip().endswith(
+                self.tokenizer.eos_token
+            )
+            ids = opening + ids + ([end] if close and is_open else [])
             spans = [(spans[0][0] + len(opening), len(ids))]
         return Tokens(ids, spans, passage.reasons)
 

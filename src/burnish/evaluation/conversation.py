@@ -17,7 +17,6 @@ from burnish.model.configuring import context_length
 from burnish.model.process import without_progress_bars
 from burnish.recipe.schema import Sampling
 from burnish.runs import check_starting_point
-from burnish.runs.outcome import find_run
 from burnish.sampling import LocalSampler, Request, SamplingSettings
 from burnish.seeds import derive_seed
 from burnish.templates import Markers, Message, Reply, TemplateRefusal
@@ -30,8 +29,8 @@ _LENGTH_WITHOUT_CONTEXT = 8192
 class Conversation:
     """A chat with a model, an adapter, a run or a checkpoint.
 
-    A run's own system prompt and template arguments apply unless others are given. A model
-    without a chat template continues each text by itself.
+    The system prompt and template arguments that it was trained with apply unless others are
+    given. A model without a chat template continues each text by itself.
     """
 
     def __init__(
@@ -55,17 +54,14 @@ class Conversation:
             repetition_penalty=repetition_penalty,
         )
         check_starting_point(Path(model).expanduser())
-        run = find_run(Path(model).expanduser())
-        trained_with = run.manifest["recipe"]["data"] if run else {}
-        arguments = {**trained_with.get("template_args", {}), **(template_args or {})}
-        system = trained_with.get("system_prompt") if system is None else system
         with without_progress_bars():
-            source = open_trained(str(model), arguments, trust_remote_code)
+            source = open_trained(str(model), template_args, trust_remote_code)
             if source.scalar:
                 raise InputError(f"{model} is a reward model, so it cannot write text.")
             if system and source.tokens.template is None:
                 raise InputError(f"{model} has no chat template, so it takes no system prompt.")
             policy = load_frozen(source, device)
+        system = source.tokens.prompting.system_prompt if system is None else system
         self.messages: list[Message] = []
         """The chat so far. Clear it to start again."""
         self._context = context_length(source.config) or _LENGTH_WITHOUT_CONTEXT

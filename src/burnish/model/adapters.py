@@ -44,6 +44,12 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
     )
     with _without_remarks():
         adapted = get_peft_model(model, config)
+    magnitudes = (p for name, p in adapted.named_parameters() if "lora_magnitude" in name)
+    if not all(magnitude.all() for magnitude in magnitudes):
+        raise InputError(
+            "model.lora.dora: a targeted weight has a row of zeros, which has no direction. "
+            "Leave the head and the embedding out of model.lora.target_modules."
+        )
     trained = (name for name, p in adapted.named_parameters() if p.requires_grad)
     if lora.bias != "none" and not any(name.endswith(".bias") for name in trained):
         raise InputError("model.lora.bias: the model has no such biases to train. Remove it.")

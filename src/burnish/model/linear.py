@@ -24,6 +24,21 @@ def weight_of(layer: nn.Module) -> Tensor:
 def route_linears(model: nn.Module, products: Products) -> None:
     for layer in filter(is_linear, model.modules()):
         layer.forward = partial(_forward, layer, products)
+    for layer in filter(_is_plain_lora, model.modules()):
+        layer.forward = partial(_lora_forward, layer)
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    kind = type(layer)
+    is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
+    return is_lora and not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def _lora_forward(layer: Any, x: Tensor) -> Tensor:
+    """PEFT scales the adapter's wide output. Scaling its narrow middle saves a pass each way."""
+    (name,) = layer.active_adapters
+    middle = layer.lora_A[name](layer.lora_dropout[name](x)) * layer.scaling[name]
+    return layer.base_layer(x) + layer.lora_B[name](middle)
 
 
 def _forward(layer: nn.Module, products: Products, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError
 
@@ -43,8 +44,9 @@ def keep_trainable(model: nn.Module) -> None:
     Training then goes on without an error, but with wrong gradients.
     """
     layers = _packed_layers(model)
-    if not layers:
-        raise InputError("model.quantization: this model has no layers that nf4 applies to.")
+    # GPT-2's transposed layers could be packed, but not merged again.
+    if not layers or any(getattr(layer, "source_cls", None) is Conv1D for layer in layers.values()):
+        raise InputError("model.quantization: nf4 needs ordinary linear layers, which it lacks.")
     for layer in layers.values():
         layer.support_avx512bf16_for_cpu = False
 

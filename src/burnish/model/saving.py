@@ -59,6 +59,7 @@ def save_whole(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path
 def _save_tokens(model: Any, source: ModelSource, folder: Path) -> None:
     """The tokenizer with its template, and the ids at which generation stops."""
     source.tokenizer.save_pretrained(folder)
+    source.tokens.prompting.save(folder)
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
     generation.eos_token_id = sorted(source.tokens.stop_ids) or None
     generation.to_json_file(folder / "generation_config.json")

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIF
 from burnish.errors import InputError, require_extra
 from burnish.model.configuring import load_config
 from burnish.model.locating import Location, locate, reading_model
-from burnish.model.tokens import Tokens, open_tokens
+from burnish.model.tokens import Prompting, Tokens, open_tokens
 from burnish.recipe.model import Lora, Model
 
 BASE_FILE = "base_model.json"
@@ -61,8 +61,10 @@ class ModelSource:
         saved = locate(str(checkpoint.resolve()), None, _MODEL_MARKERS, "checkpoint")
         if self.settings.lora:
             return replace(self, adapter=saved)
-        config = copy.deepcopy(self.config)
+        config, stored = copy.deepcopy(self.config), json.loads(saved.marker.read_bytes())
         config.get_text_config().vocab_size = self.vocabulary
+        if "tie_word_embeddings" in stored:  # Merging an adapter may have untied them.
+            config.tie_word_embeddings = stored["tie_word_embeddings"]
         settings = self.settings.model_copy(update={"quantization": "none"})
         tokens = replace(self.tokens, new=frozenset())
         return replace(
@@ -74,7 +76,7 @@ def open_model(
     settings: Model,
     commit: str | None = None,
     scalar: bool | None = False,
-    template_args: Mapping[str, Any] | None = None,
+    prompting: Prompting | None = None,
     needs_template: Callable[[], bool] = lambda: False,
 ) -> ModelSource:
     """`commit` pins a Hub model to the revision that a run started with.
@@ -96,13 +98,13 @@ def open_model(
     _check_trainable(config, settings)
     scalar = _choose_head(config, stored, scalar, settings.name)
     places = [place for place in (adapter, base) if place]
-    tokens = open_tokens(settings, places, config, template_args or {}, needs_template)
+    tokens = open_tokens(settings, places, config, prompting or Prompting(), needs_template)
     if scalar:
         _configure_classifier(config, tokens)
     resolved = {
         "chat_template": tokens.template_origin,
         "quantization": "none" if settings.quantization == "auto" else settings.quantization,
-        "lora": settings.lora and _resolve_lora(settings.lora, stored),
+        "lora": settings.lora and _resolve_lora(settings.lora, stored, tokens.tokenizer),
     }
     settings = settings.model_copy(update=resolved)
     tokens, vocabulary = _with_rows(tokens, config, stored)
@@ -113,11 +115,14 @@ def open_model(
 def open_trained(
     name: str, template_args: Mapping[str, Any] | None = None, trust_remote_code: bool = False
 ) -> ModelSource:
-    """A model to be used as it is: with its own head, and with its adapter kept apart."""
-    is_adapter = locate(name, None, _MODEL_MARKERS, "model.name").marker.name == _ADAPTER_MARKER
-    lora = Lora() if is_adapter else None
+    """A model to be used as it is: with its own head and prompting, and its adapter apart."""
+    place = locate(name, None, _MODEL_MARKERS, "model.name")
+    lora = Lora() if place.marker.name == _ADAPTER_MARKER else None
+    with reading_model(name):
+        own = Prompting.stored_in(place)
+    prompting = Prompting(own.system_prompt, {**own.template_args, **(template_args or {})})
     settings = Model(name=name, lora=lora, trust_remote_code=trust_remote_code)
-    return open_model(settings, scalar=None, template_args=template_args)
+    return open_model(settings, scalar=None, prompting=prompting)
 
 
 def _trained_on(adapter: Location, base: Location) -> dict[str, Any]:
@@ -151,7 +156,7 @@ def _check_trainable(config: Any, settings: Model) -> None:
     if getattr(config, "quantization_config", None):
         raise InputError(
             f"model.name: {settings.name} is quantised. Use its unquantised weights; "
-            "model.quantization=nf4 quantises them as they load."
+            "for training, model.quantization=nf4 quantises them as they load."
         )
     if settings.quantization == "nf4":
         require_extra("bitsandbytes", "qlora", "model.quantization")
@@ -184,14 +189,16 @@ def _configure_classifier(config: Any, tokens: Tokens) -> None:
         text.pad_token_id = pad
 
 
-def _resolve_lora(lora: Lora, stored: dict[str, Any]) -> Lora:
+def _resolve_lora(lora: Lora, stored: dict[str, Any], tokenizer: Any) -> Lora:
     """An adapter that is continued brings its own settings, so the recipe may only repeat them."""
     if not stored:
         return lora.model_copy(update={"alpha": lora.alpha or 2.0 * lora.rank})
     if stored.get("peft_type") != "LORA":
         raise InputError(f"model.name: this is a {stored.get('peft_type')} adapter, not LoRA.")
     own = {name: stored.get(key, getattr(Lora(), name)) for name, key in _PEFT_NAMES.items()}
-    for name, value in (own | {"train_tokens": "auto"}).items():
+    rows = tokenizer.convert_ids_to_tokens(sorted(_trained_rows(stored)))
+    has_rows = lora.train_tokens == "auto" or {*lora.train_tokens} <= {*rows}
+    for name, value in (own if has_rows else own | {"train_tokens": rows}).items():
         if name in lora.model_fields_set and getattr(lora, name) not in (None, value):
             raise InputError(
                 f"model.lora.{name}: the adapter that training continues has {value!r}. "
@@ -203,12 +210,16 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any]) -> Lora:
     return lora.model_copy(update=own)
 
 
-def _with_rows(tokens: Tokens, config: Any, adapter: Mapping[str, Any]) -> tuple[Tokens, int]:
-    """The tokens that are new to a stored adapter too, and the size of vocabulary that all need."""
+def _trained_rows(adapter: Mapping[str, Any]) -> set[int]:
     indices = adapter.get("trainable_token_indices") or []
-    own = {
+    return {
         i for part in (indices.values() if isinstance(indices, dict) else [indices]) for i in part
     }
+
+
+def _with_rows(tokens: Tokens, config: Any, adapter: Mapping[str, Any]) -> tuple[Tokens, int]:
+    """The tokens that are new to a stored adapter too, and the size of vocabulary that all need."""
+    own = _trained_rows(adapter)
     if adapter and tokens.new - own:
         raise InputError(
             "model.chat_template: it has tokens that the adapter and its base do not know. Merge "

@@ -1,28 +1,51 @@
 """A model's tokenizer, its chat template, and the tokens that the two make special."""
 
+import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from transformers import AutoTokenizer, GenerationConfig
 
 from burnish.errors import InputError
 from burnish.model.locating import Location, locate, reading_model
+from burnish.recipe.environment import redact
 from burnish.recipe.model import Model
 from burnish.templates import CHATML, ChatTemplate, TemplateRefusal
 
 log = logging.getLogger(__name__)
 
 _MARKERS = ("tokenizer_config.json", "tokenizer.json")
-_CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|<(?:start|end)_of_turn>")
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How a model's training chats were framed, which a chat template alone does not say."""
+
+    FILE: ClassVar[str] = "prompting.json"
+    system_prompt: str | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def stored_in(cls, place: Location) -> Self:
+        stored = json.loads(path.read_bytes()) if (path := place.file(cls.FILE)) else {}
+        return cls(stored.get("system_prompt"), stored.get("template_args", {}))
+
+    def save(self, folder: Path) -> None:
+        if self != Prompting():
+            content = {"format_version": 1, **redact(asdict(self))}
+            (folder / self.FILE).write_text(json.dumps(content, indent=2) + "\n")
 
 
 @dataclass(frozen=True)
 class Tokens:
     tokenizer: Any
+    prompting: Prompting
     template: ChatTemplate | None
     stop_ids: frozenset[int]
     """Every id that ends a reply. Nothing else is taken from the checkpoint's generation config."""
@@ -40,7 +63,7 @@ def open_tokens(
     settings: Model,
     places: list[Location],
     config: Any,
-    template_args: Mapping[str, Any],
+    prompting: Prompting,
     needs_template: Callable[[], bool],
 ) -> Tokens:
     """`places` are the model's own: its adapter, if any, and then its base."""
@@ -53,20 +76,22 @@ def open_tokens(
     own_template, known = tokenizer.chat_template, len(tokenizer)
     origin = _install_template(tokenizer, settings.chat_template, needs_template)
     if not tokenizer.chat_template:
-        if template_args:
+        if prompting.template_args:
             raise InputError("data.template_args: there is no chat template to pass them to.")
-        return Tokens(tokenizer, None, stop_ids, origin)
-    template = ChatTemplate(tokenizer, template_args, stop_ids)
+        return Tokens(tokenizer, prompting, None, stop_ids, origin)
+    template = ChatTemplate(tokenizer, prompting.template_args, stop_ids)
     with suppress(TemplateRefusal):  # Then the rows that it refuses will say why.
         framing, end = template.token_ids, {template.end_of_turn} - {None}
         rows = min(known, config.get_text_config().vocab_size)
-        new = frozenset(token for token in framing if token >= rows)
+        new = frozenset(t for t in (*framing, *range(known, len(tokenizer))) if t >= rows)
         # A model that does not stop at its template's end of turn was not trained on chats.
         foreign = settings.tokenizer or tokenizer.chat_template != own_template or end - declared
         untrained = framing - {*declared, tokenizer.bos_token_id} if foreign else frozenset()
         stop_ids |= {token for token in end if token is not None}
-        return Tokens(tokenizer, template, stop_ids, origin, framing, untrained | new, new)
-    return Tokens(tokenizer, template, stop_ids, origin)
+        return Tokens(
+            tokenizer, prompting, template, stop_ids, origin, framing, untrained | new, new
+        )
+    return Tokens(tokenizer, prompting, template, stop_ids, origin)
 
 
 def _load_tokenizer(settings: Model, places: list[Location]) -> Any:
@@ -115,7 +140,6 @@ def _install_template(tokenizer: Any, choice: str, needs_template: Callable[[], 
             f"Jinja file: {getattr(error, 'strerror', 'it is not UTF-8')}."
         ) from None
     tokenizer.chat_template = text
-    vocabulary = tokenizer.get_added_vocab()
-    if missing := [token for token in _CHATML_TOKENS if token in text and token not in vocabulary]:
-        tokenizer.add_tokens(missing, special_tokens=True)
+    missing = {*_CONTROL_TOKEN.findall(text)} - {*tokenizer.get_added_vocab()}
+    tokenizer.add_tokens(sorted(missing), special_tokens=True)
     return choice

@@ -11,6 +11,8 @@ _FREE = (
     "engine.slots",
     "eval.every",
     "eval.every_epochs",
+    "eval.min_delta",
+    "eval.patience",
     "output",
     "parallel",
     "tracking",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from burnish.errors import did_you_mean
 from burnish.recipe.data import ROLES
 from burnish.recipe.methods import OnlineMethod
 
@@ -10,6 +11,8 @@ if TYPE_CHECKING:
     from burnish.recipe.schema import Recipe
 
 RL_ONLY = ("reward", "sampling", "engine")
+_PAIR_SCORES = ("eval_loss", "eval_accuracy", "eval_margin")
+_SCORES = {"sft": ("eval_loss",), "dpo": _PAIR_SCORES, "reward": _PAIR_SCORES}
 
 
 def conflicts(recipe: "Recipe") -> Iterator[str]:
@@ -19,6 +22,9 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         idle = [*recipe.changed(*RL_ONLY)]
         idle += [f"eval.{name}" for name in recipe.eval.changed("samples", "temperature")]
         yield from (f"{key}: {recipe.method.name} samples nothing. Remove it" for key in idle)
+    scores = _SCORES.get(recipe.method.name)
+    if scores and (best := recipe.eval.best) and not best.startswith(scores):
+        yield f"eval.best: this run has no metric {best}. {did_you_mean(best, scores)}".rstrip(".")
     if recipe.data.changed("truncate") and recipe.method.name != "sft":
         yield f"data.truncate: only sft cuts rows; {recipe.method.name} drops overlong ones"
     if recipe.optimizer.rounding != "nearest" and recipe.precision != "bf16-pure":
@@ -51,5 +57,5 @@ def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
     if method.changed("overlong_penalty") and method.overlong_buffer == 0:
         yield "method.overlong_penalty needs a method.overlong_buffer above 0"
     for source in (source for role in ROLES for source in recipe.data.sources(role)):
-        for name in set(recipe.data.columns_of(source).changed()) - {"prompt", "answer"}:
-            yield f"data.columns.{name}: {method.name} reads only a prompt and an answer"
+        for name in set(recipe.data.columns_of(source).changed()) - {"prompt", "answer", "system"}:
+            yield f"data.columns.{name}: {method.name} reads only prompt, answer and system"

@@ -65,7 +65,8 @@ def _sentence(key: str, details: list[ErrorDetails], known: set[str]) -> str:
             return f"method.name: there is no method {name!r}. {did_you_mean(name, METHODS)}"
         case "value_error":
             reason = first["msg"].removeprefix("Value error, ")
-            return f"{key}: {reason}." if key else f"{reason}."
+            reason += "" if reason.endswith("?") else "."
+            return f"{key}: {reason}" if key else reason
         case "model_type" | "model_attributes_type":
             inside = _REQUIRED_INSIDE.get(key) or min(k for k in known if k.startswith(f"{key}."))
             return f"{key}: expected a section with keys such as {inside}, got {first['input']!r}."

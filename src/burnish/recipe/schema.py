@@ -176,7 +176,7 @@ class Tracking(Section):
     project: Text = "burnish"
     """The project in Trackio and W&B."""
     name: Text | None = None
-    """The run's name. Default: that of its folder."""
+    """The run's name. Default: that of its folder, and the start of its id."""
     every: Count = 1
     """Steps between reports. Steps with an evaluation are always reported."""
     config: bool = True

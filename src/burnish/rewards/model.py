@@ -31,8 +31,9 @@ class ModelReward:
         if not source.scalar:
             raise InputError(f"reward: {name} is not a reward model. Train one with method reward.")
         self.fingerprint = source.fingerprint()
+        template, system = source.tokens.template, source.tokens.prompting.system_prompt
         self._encoder = Encoder(
-            source.tokenizer, source.tokens.template, source.vocabulary, pad_id=source.pad_id
+            source.tokenizer, template, source.vocabulary, system, source.pad_id
         )
         self._device, self._context = device, context_length(source.config) or math.inf
         self._policy: Policy | None = None

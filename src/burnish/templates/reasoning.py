@@ -24,12 +24,12 @@ def split_inline(content: str, may_be_open: bool) -> Inline:
     return Inline(found[0], found["reasoning"].strip(), content[found.end() :])
 
 
-def with_paired_tags(prompt: str, reply: str, reasons: bool) -> str:
+def with_paired_tags(prompt: str, reply: str, reasons: bool, empty_block_end: str) -> str:
     """Make the prompt and the reply together hold one opening tag and one closing tag."""
     if prompt.rstrip().endswith(OPEN):
         if reply.lstrip().startswith(OPEN):
             reply = reply.lstrip().removeprefix(OPEN).lstrip("\n")
-        return reply if CLOSE in reply else f"\n{CLOSE}\n\n{reply}"
+        return reply if CLOSE in reply else empty_block_end + reply
     unopened = reasons and CLOSE in reply and OPEN not in reply.partition(CLOSE)[0]
     return OPEN + reply if unopened else reply
 

@@ -7,13 +7,14 @@ one's. Each reply is rendered as the last turn, after the very prompt that infer
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
 from burnish.errors import InputError, first_line
 from burnish.templates.reasoning import CLOSE, OPEN, Markers, split_inline, with_paired_tags
@@ -31,6 +32,9 @@ _OWN_ARGUMENTS = ("add_generation_prompt", "messages", "tools")
 _ANSWER, _REASONING = "\ue000answer\ue000", "\ue000reasoning\ue000"
 _QUESTION: Message = {"role": "user", "content": "?"}
 _PROBE: Message = {"role": "assistant", "content": _ANSWER}
+_CALL: Message = _PROBE | {
+    "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]
+}
 
 
 class TemplateRefusal(InputError):
@@ -92,7 +96,8 @@ class ChatTemplate:
         else:  # A stand-in gets the block past templates that would strip it.
             reply = self._reply(prompt, history, bare | {"content": _REASONING + answer}, tools)
             reply = reply.replace(_REASONING, block)
-        reply = self._closed(with_paired_tags(prompt, reply, bool(block)))
+        reply = with_paired_tags(prompt, reply, bool(block), self._empty_block_end)
+        reply = self._closed(reply, calls="tool_calls" in message)
         kept = bool(reasoning) and reasoning.strip() in reply
         return Turn(prompt, reply, kept, bool(reasoning) and not kept)
 
@@ -136,7 +141,11 @@ class ChatTemplate:
                 return attempt(messages)
             except TypeError:  # Some templates want a call's arguments as JSON text.
                 return attempt([_with_text_arguments(message) for message in messages])
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        except TemplateSyntaxError as error:
+            raise InputError(
+                f"model.chat_template: line {error.lineno} is not valid Jinja: {first_line(error)}."
+            ) from None
+        except Exception as error:  # A template is a program, and may raise anything.
             raise TemplateRefusal(f"the chat template refuses it: {first_line(error)}") from None
 
     def _adapted(self, message: Message) -> Message:
@@ -155,6 +164,8 @@ class ChatTemplate:
         # The template writes the history, or the turn's opening, otherwise once the reply is there.
         head = self.render([*history, _PROBE], tools).partition(_ANSWER)[0]
         start = len(commonprefix([head, whole]))  # noqa: RUF071 (these are not paths)
+        if head.endswith(self._lead):  # Part of the reply, though both renderings have it.
+            start = min(start, len(head) - len(self._lead))
         cut_in_two = (
             m.start() for m in self._control.finditer(whole) if m.start() < start < m.end()
         )
@@ -163,9 +174,9 @@ class ChatTemplate:
             start = len(whole[:start].rstrip(" "))
         return whole[start:]
 
-    def _closed(self, reply: str) -> str:
+    def _closed(self, reply: str, calls: bool) -> str:
         if not self._end_in_tail:
-            return reply.removesuffix(self._tail) + self._stand_in_end
+            return reply.removesuffix(self._tail) + self._stand_in_ends[calls]
         if reply.endswith(self._tail):
             return reply.removesuffix(self._tail) + self._tail[: self._end_in_tail.end()]
         return reply.rstrip()  # A tool call, which has an end token of its own.
@@ -184,13 +195,37 @@ class ChatTemplate:
         return next((token for token in found if token[0] in self._stops), next(iter(found), None))
 
     @cached_property
-    def _stand_in_end(self) -> str:
-        """Where a template closes no turn, a model stops at the next one's opening, or at EOS."""
-        after = self.render([_QUESTION, _PROBE, _QUESTION], prompt=True).rpartition(_ANSWER)[2]
-        opening = self._control.match(after.lstrip())
-        return (
-            opening[0] if opening and opening[0] in self._stops else self._tokenizer.eos_token or ""
-        )
+    def _stand_in_ends(self) -> tuple[str, str]:
+        """Where a template closes no turn, a model stops at the next one's opening, or at EOS.
+
+        The second is for a tool call, after which it is a tool that speaks.
+        """
+
+        def opening(turn: Message, role: str) -> str | None:
+            with suppress(TemplateRefusal):
+                chat = [_QUESTION, turn, {"role": role, "content": "?"}]
+                after = self.render(chat, prompt=True).rpartition(_ANSWER)[2].partition("?")[0]
+                return next((t for t in self._control.findall(after) if t in self._stops), None)
+            return None
+
+        usual = opening(_PROBE, "user") or self._tokenizer.eos_token or ""
+        return usual, opening(_CALL, "tool") or usual
+
+    @cached_property
+    def _head(self) -> str:
+        """All that the template writes before a first reply without reasoning."""
+        return self.render([_QUESTION, _PROBE]).partition(_ANSWER)[0]
+
+    @cached_property
+    def _lead(self) -> str:
+        """What of that comes after the prompt, such as a channel's name."""
+        prompt = self.render([_QUESTION], prompt=True)
+        return self._head.removeprefix(prompt) if self._head.startswith(prompt) else ""
+
+    @cached_property
+    def _empty_block_end(self) -> str:
+        _, found, space = self._head.rpartition(CLOSE)
+        return CLOSE + space if found and not space.strip() else f"\n{CLOSE}\n\n"
 
     @cached_property
     def _renders_reasoning(self) -> bool:

@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
+from burnish.console import counted
+from burnish.runs.outcome import find_run
 from burnish.training.plan import OnlinePlan, Plan
 
 log = logging.getLogger(__name__)
@@ -25,8 +28,8 @@ def overview(plan: Plan) -> str:
     unit = f"prompts x {plan.method.group_size} samples" if isinstance(plan, OnlinePlan) else "rows"
     return (
         f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {recipe.device} in "
-        f"{recipe.precision}: {plan.steps} steps of {recipe.train.batch_size} {unit}, "
-        f"from {len(plan.data['train'])} rows."
+        f"{recipe.precision}: {counted(plan.steps, 'step')} of {recipe.train.batch_size} {unit}, "
+        f"from {counted(len(plan.data['train']), 'row')}."
     )
 
 
@@ -35,7 +38,7 @@ def about_data(plan: Plan) -> Iterator[str]:
     for role, part in plan.data.items():
         for kind, form in forms.items():
             for reason, entry in part.events(kind).items():
-                rows = "1 row" if entry["rows"] == 1 else f"{entry['rows']} rows"
+                rows = counted(entry["rows"], "row")
                 rows = f"each of {rows}" if kind == "noted" and entry["rows"] > 1 else rows
                 yield f"data.{role}: {form.format(rows, reason)}. First: {entry['first']}."
         if role != "train" and (leaked := part.count_also_in(plan.data["train"])):
@@ -78,6 +81,11 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
         yield (
             f"precision: without master weights, most updates at rate {plan.schedule.peak:g} round "
             "away. Use precision=bf16 or optimizer.rounding=stochastic, unless that is the point."
+        )
+    if recipe.model.lora and not plan.source.base.commit and find_run(Path(plan.source.base.name)):
+        yield (
+            f"The adapter will depend on {plan.source.base.name}, which changes or goes if that "
+            "run is trained further. To be safe, start from an export of it."
         )
     if recipe.model.lora and recipe.model.config:
         yield "model.config: PEFT does not store it, so pass it again when you load the base."

@@ -12,6 +12,7 @@ from burnish.errors import InputError
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.configuring import context_length
+from burnish.model.tokens import Prompting
 from burnish.recipe import Recipe
 from burnish.recipe.data import Role
 from burnish.recipe.methods import Dpo, OnlineMethod, RewardModelling, Sft
@@ -93,6 +94,8 @@ def make_plan(
         "device": hardware.device.type,
         "precision": hardware.precision,
     }
+    if source.settings.quantization == "nf4" and not source.settings.lora:
+        resolved["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
     if isinstance(recipe.method, Dpo):
         resolved["method.length_average"] = recipe.method.averages
     recipe = with_settings(recipe, resolved)
@@ -127,7 +130,7 @@ def _open_model(recipe: Recipe, earlier: Mapping[str, Any]) -> ModelSource:
         recipe.model,
         earlier["model"]["revision"] if same_model else None,
         isinstance(method, RewardModelling),
-        recipe.data.template_args,
+        Prompting(recipe.data.system_prompt, recipe.data.template_args),
         needs_template,
     )
 

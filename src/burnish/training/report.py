@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.console import printable
+from burnish.console import counted, printable
 from burnish.recipe.text_formats import dump_yaml
 
 _BRACKETS, _COLOURS = ("⟦", "⟧"), ("\x1b[1;32m⟦", "⟧\x1b[0m")
@@ -41,13 +41,15 @@ class PlanReport:
                 sum(e["rows"] for e in part[k].values()) for k in ("dropped", "truncated")
             )
             yield (
-                f"{role}: {part['rows']:,} rows, {part['tokens']:,} tokens{trained}; the longest "
-                f"has {part['longest']:,}; {dropped:,} dropped, {cut:,} truncated"
+                f"{role}: {counted(part['rows'], 'row')}, {part['tokens']:,} tokens{trained}; "
+                f"the longest has {part['longest']:,}; {dropped:,} dropped, {cut:,} truncated"
             )
             for source in part["sources"]:
                 share = f", {n:,} in each epoch" if (n := source.get("rows_an_epoch")) else ""
-                yield f"  from {source['name']}: {source['rows']:,} rows{share}"
-            yield from (f"  read as {name}: {n:,} rows" for name, n in part["formats"].items())
+                yield f"  from {source['name']}: {counted(source['rows'], 'row')}{share}"
+            yield from (
+                f"  read as {name}: {counted(n, 'row')}" for name, n in part["formats"].items()
+            )
 
     def _samples(self, colour: bool) -> Iterator[str]:
         for number, sequences in enumerate(self.samples, start=1):

@@ -15,6 +15,7 @@ from burnish.model.process import numerics, reusing_memory, without_progress_bar
 from burnish.model.sizing import auto_micro_batch_tokens, auto_slots
 from burnish.recipe import Recipe
 from burnish.recipe.methods import Dpo
+from burnish.recipe.schema import Eval
 from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.tracking import Trackers
 from burnish.sampling import LocalSampler
@@ -43,14 +44,22 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
         manifest = describe(plan)
         if earlier:
             check_resumable(earlier, manifest, folder.path)
-            same_end = earlier["steps"] == plan.steps
-            if earlier["status"] == "complete" and same_end and folder.model.is_dir():
-                log.info("This run is already complete. Raise train.steps to train it further.")
+            if _is_complete(plan, earlier, folder):
+                stopped_early = sum(1 for _ in folder.metrics) < plan.steps
+                key = "eval.patience" if stopped_early else "train.steps"
+                log.info("This run is already complete. Raise %s to train it further.", key)
                 return
         announce(plan)
         check()
         with closing(plan.rewards), numerics(recipe.train.deterministic, recipe.train.tf32):
             _train(plan, manifest, folder, display, check)
+
+
+def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> bool:
+    before, now = Eval.model_validate(earlier["recipe"]["eval"]), plan.recipe.eval
+    same_stop = (before.patience, before.min_delta) == (now.patience, now.min_delta)
+    same_end = same_stop and earlier["steps"] == plan.steps
+    return earlier["status"] == "complete" and same_end and folder.model.is_dir()
 
 
 def _train(

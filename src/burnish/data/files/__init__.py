@@ -34,7 +34,7 @@ def read_file(path: Path, names: Collection[str] = ()) -> Iterator[Record]:
             if suffix in (".csv", ".tsv"):
                 yield from read_delimited(text, str(path), "\t" if suffix == ".tsv" else ",", names)
             else:
-                yield from read_json(text, str(path))
+                yield from read_json(text, str(path), names)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"{path}: cannot be read: {cause}.") from None

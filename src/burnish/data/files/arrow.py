@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from burnish.data.records import Record
 from burnish.errors import InputError, first_line
 
@@ -31,7 +33,16 @@ def numbered(name: str, rows: Iterable[Any], schema: Any = None) -> Iterator[Rec
             row = row | {
                 key: _unpadded(row[key], kind) for key, kind in nested.items() if key in row
             }
-        yield Record(f"{name}, row {number}", row)
+        yield Record(f"{name}, row {number}", _without_arrays(row))
+
+
+def _without_arrays(value: Any) -> Any:
+    """Rows from pandas hold their lists of messages as NumPy arrays of objects."""
+    if type(value) is dict:
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_without_arrays(item) for item in value]
+    return value
 
 
 def _unpadded(value: Any, kind: Any) -> Any:

@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets and people write them. Every cell stays text."""
 
 import csv
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +14,8 @@ from burnish.data.columns import plain_name
 from burnish.data.files.text import NOT_TEXT, UNDECODED
 from burnish.data.records import ROW_CHARACTERS, TOO_LARGE, BadRow, Record
 from burnish.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SEARCH = 50
@@ -34,6 +37,12 @@ def read_delimited(file: TextIO, name: str, usual: str, names: Collection[str]) 
     opening = list(islice(lines, _LINES_TO_SEARCH))
     if (header := _find_header(opening, usual, names)) is None:
         return
+    if any(line.strip(" \n" + _DELIMITERS) for line in opening[: header.line - 1]):
+        log.info(
+            "%s: the header is taken from line %d, and what is above it is skipped.",
+            name,
+            header.line,
+        )
     plain = [plain_name(column) for column in header.names]
     if repeated := [column for column, n in Counter(plain).items() if column and n > 1]:
         raise InputError(f"{name}, line {header.line}: two columns are called {repeated[0]!r}.")
@@ -55,11 +64,16 @@ def _find_header(lines: list[str], usual: str, names: Collection[str]) -> _Heade
         best = max(splits, key=lambda h: (_known(h, names), len(h.names)))
         if any(best.names):
             headers.append(best)
-    if known := [header for header in headers if _known(header, names)]:
-        # A title such as "Questions" or "Input" could pass for a header of one column.
-        wider = next((header for header in known if _known(header, names) > 1), known[0])
-        return wider if sum(map(bool, known[0].names)) == 1 else known[0]
-    return next((h for h in headers if sum(map(bool, h.names)) > 1), next(iter(headers), None))
+    if complete := next((header for header in headers if _known(header, names) > 1), None):
+        return complete
+    # One known name could be a word in a title or in the data. A header starts its block.
+    widths = {header.line: sum(map(bool, header.names)) for header in headers}
+    starts = [h for h in headers if widths[h.line] > widths.get(h.line - 1, 0)]
+    known = [header for header in starts if _known(header, names)]
+    candidates = (
+        [h for h in known if widths[h.line] > 1] + known + [h for h in starts if widths[h.line] > 1]
+    )
+    return next(iter(candidates or headers), None)
 
 
 def _split_header(number: int, line: str, delimiter: str) -> _Header:

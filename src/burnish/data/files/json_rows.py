@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
 from itertools import count
 from typing import Any, Self, TextIO
 
+from burnish.data.columns import plain_name
 from burnish.data.files.text import NOT_TEXT, UNDECODED
+from burnish.data.messages import is_chat
 from burnish.data.records import (
     NESTING_LEVELS,
     ROW_CHARACTERS,
@@ -95,14 +96,43 @@ class _Scanner:
         return BadRow(TOO_DEEP) if may_be_deep and is_too_deep(value) else value
 
 
-def read_json(file: TextIO, name: str) -> Iterator[Record]:
+def read_json(file: TextIO, name: str, names: Collection[str]) -> Iterator[Record]:
     scanner = _Scanner(file)
     scanner.skip(_SPACE)
-    wrapper = _WRAPPER_OPENING.match(scanner.text, scanner.at)
-    if (scanner.next != "[" and not wrapper) or _is_one_of_several(scanner):
+    try:
+        value, end = scanner.peek()
+    except BadRow:  # It is broken, or too large to be held whole.
+        if wrapper := _WRAPPER_OPENING.match(scanner.text, scanner.at):
+            scanner.advance(wrapper.end())
+        if scanner.next == "[":
+            return _array(scanner, name, wrapped=bool(wrapper))
         return _one_after_another(scanner, name)
-    scanner.advance(wrapper.end() if wrapper else scanner.at)
-    return _array(scanner, name, wrapped=bool(wrapper))
+    if scanner.text[end:].strip() or not isinstance(value, list | dict):
+        return _one_after_another(scanner, name)
+    if isinstance(value, list):
+        return _array(scanner, name, wrapped=False)
+    if (rows := _rows_inside(value, names)) is None:
+        return _one_after_another(scanner, name)
+    return (Record(f"{name}, row {number}", _checked(row)) for number, row in enumerate(rows, 1))
+
+
+def _rows_inside(whole: dict[str, Any], names: Collection[str]) -> list[Any] | None:
+    """The rows of a file that is one object: wrapped, or as columns, as pandas writes them."""
+    if not any(plain_name(key) in names for key in whole):
+        return next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), list)), None)
+    columns = list(whole.values())
+    if all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
+        is_index = all(key.isdigit() for key in columns[0])
+        return [{name: c[i] for name, c in whole.items()} for i in columns[0]] if is_index else None
+    if all(isinstance(c, list) and len(c) == len(columns[0]) and not is_chat(c) for c in columns):
+        return [dict(zip(whole, values, strict=True)) for values in zip(*columns, strict=True)]
+    return None
+
+
+def _checked(row: Any) -> Any:
+    if is_too_deep(row):
+        return BadRow(TOO_DEEP)
+    return BadRow(NOT_TEXT) if UNDECODED.search(json.dumps(row, ensure_ascii=False)) else row
 
 
 def is_too_deep(value: Any) -> bool:
@@ -113,12 +143,6 @@ def is_too_deep(value: Any) -> bool:
             return False
         level = [part for n in nested for part in (n.values() if isinstance(n, dict) else n)]
     return True
-
-
-def _is_one_of_several(scanner: _Scanner) -> bool:
-    with suppress(BadRow):
-        return bool(scanner.text[scanner.peek()[1] :].strip())
-    return False
 
 
 def _one_after_another(scanner: _Scanner, name: str) -> Iterator[Record]:

@@ -3,12 +3,15 @@
 import json
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from burnish.console import Notices
 from burnish.errors import BurnishError, InputError, did_you_mean, first_line, require_extra
 from burnish.runs.folder import check_starting_point
+from burnish.runs.outcome import find_run
 from burnish.runs.writing import replacing
 
 log = logging.getLogger(__name__)
@@ -86,14 +89,26 @@ def _check_arguments(origin: Path, folder: Path, chosen: dict[str, str | None]) 
     if not origin.is_dir():
         raise InputError(f"There is no folder {origin}. Give a run, a checkpoint or a model.")
     check_starting_point(origin)
-    if origin.resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"to: {folder} would replace the model itself. Choose another folder.")
+    if (run := find_run(origin)) and origin.resolve() == run.model:
+        check_starting_point(run.path)  # While a run goes on, its records are ahead of its model.
+    if any(path.resolve().is_relative_to(folder.resolve()) for path in (origin, *_base_of(origin))):
+        raise InputError(
+            f"to: {folder} would replace the model itself, or its base. Choose another."
+        )
     if folder.is_file() or (folder.is_dir() and not _is_replaceable(folder)):
         raise InputError(
             f"to: {folder} exists and holds other files. Choose a new or empty folder."
         )
     if blocker := next((parent for parent in folder.parents if parent.is_file()), None):
         raise InputError(f"to: {blocker} is a file, not a folder.")
+
+
+def _base_of(origin: Path) -> Iterator[Path]:
+    for folder in (origin, origin / "model"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            yield Path(
+                json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+            )
 
 
 def _is_replaceable(folder: Path) -> bool:
@@ -112,7 +127,13 @@ def _push(folder: Path, repository: str, public: bool) -> str:
     try:
         url = api.create_repo(repository, private=not public, exist_ok=True)
         # Left in place, an earlier export's files could be loaded in place of these.
-        stale = ["*.safetensors", "*.safetensors.index.json", "*config.json", "base_model.json"]
+        stale = [
+            "*.safetensors",
+            "*.safetensors.index.json",
+            "*config.json",
+            "base_model.json",
+            "prompting.json",
+        ]
         api.upload_folder(
             repo_id=url.repo_id, folder_path=folder, delete_patterns=stale, commit_message="Export"
         )

@@ -89,7 +89,7 @@ def _results(scores: HeldOut) -> str:
     }
     names = dict.fromkeys(key for part in columns.values() for key in part if f"{key}_low" in part)
     if not names:
-        return "## Results\n\nThe run had no held-out data, so the model has no scores."
+        return "## Results\n\nThe run had no held-out data, so there are no scores."
     rows = [["Held-out", *columns], ["---"] * (len(columns) + 1)]
     rows += [[name, *(_score(part, name) for part in columns.values())] for name in names]
     rows += [["rows", *(str(p.get("rows", p.get("problems"))) for p in columns.values())]]

@@ -58,8 +58,11 @@ class Trackers:
     def __init__(self, settings: Tracking, folder: RunFolder, resumed_step: int) -> None:
         self._settings, self._folder = settings, folder
         recipe = folder.manifest["recipe"] if settings.config else None
-        name = redact(settings.name or folder.path.resolve().name)
-        run = Run(settings, folder.path, name, folder.manifest["id"], recipe, resumed_step)
+        identity = folder.manifest["id"]
+        # Trackers tell runs apart by name, and folders in different places may share theirs.
+        name = redact(settings.name or f"{folder.path.resolve().name}-{identity[:6]}")
+        public = settings.model_copy(update={"project": redact(settings.project)})
+        run = Run(public, folder.path, name, identity, recipe, resumed_step)
         kinds: dict[str, type[Backend]] = {tracker: BACKENDS[tracker] for tracker in settings.to}
         kinds |= {"the Hub dataset": HubDataset} if settings.dataset else {}
         self._workers = [_Worker(tracker, kind, run) for tracker, kind in kinds.items()]
