@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint bench
+.PHONY: install demo test test-gpu lint bench bench-memory
 
 install: .venv/installed
 
@@ -27,3 +27,6 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-memory: install
+	$(BIN)/python -m benchmarks.memory $(ARGS)

@@ -13,7 +13,12 @@ from burnish.batch import Episode
 def plain_model(folder, policy=None, **config):
     """With a policy, the model takes on that policy's adapter and weights."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager", use_kernels=False, **config
+        folder,
+        dtype=torch.float64,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,
+        **config,
     )
     if policy is not None:
         if hasattr(policy.model, "active_peft_config"):

@@ -182,7 +182,7 @@ def test_layout_cadence_place_and_length_may_change_with_a_notice(recipe, caplog
 def test_automatic_choices_are_reused(recipe, monkeypatch):
     burnish.train(recipe, ["precision=bf16"])
     choices = json.loads(Path("run/manifest.json").read_text())["choices"]
-    monkeypatch.setattr("burnish.training.run.auto_slots", lambda *_: 1)
+    monkeypatch.setattr("burnish.training.fitting._MOST_SLOTS", {"cpu": 1})
     burnish.train(recipe, ["precision=auto", "train.steps=5"])
     assert json.loads(Path("run/manifest.json").read_text())["choices"] == choices
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from benchmarks.gpt_oss_checkpoint import write_checkpoint
 from burnish.model import choose_hardware, load_policy, open_model
 from burnish.recipe.model import Model
 
@@ -44,6 +45,12 @@ ARCHITECTURES = {
     "gemma3_text": _GROUPED | _ALTERNATING | {"query_pre_attn_scalar": 8},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
+_ROUTED = {"num_local_experts": 3, "num_experts_per_tok": 2}
+MIXTURES = {
+    "gpt_oss": _GROUPED | _ALTERNATING | _ROUTED | {"intermediate_size": 64, "swiglu_limit": 1.5},
+    "qwen3_moe": _GROUPED | _ROUTED | {"moe_intermediate_size": 64},
+    "mixtral": _GROUPED | _ROUTED,
+}
 OTHERS = {
     "granite": _GROUPED | {"logits_scaling": 3.0, "attention_multiplier": 0.2},
     "phi": {"intermediate_size": 96},  # Its head has a bias.
@@ -64,7 +71,11 @@ def tokenizer(template=TEMPLATE):
 
 
 def save_model(folder, kind="llama", **overrides):
-    settings = _COMMON | (ARCHITECTURES | OTHERS)[kind] | overrides
+    if kind == "mxfp4":
+        shapes = {k: v for k, v in _COMMON.items() if k != "eos_token_id"} | MIXTURES["gpt_oss"]
+        write_checkpoint(folder, tokenizer(), 0.1, **shapes | overrides)
+        return str(folder)
+    settings = _COMMON | (ARCHITECTURES | MIXTURES | OTHERS)[kind] | overrides
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -53,3 +53,7 @@ def _is_control(character: str) -> bool:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

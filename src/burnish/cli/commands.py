@@ -64,7 +64,7 @@ def plan(
     samples: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Check a recipe and its data, and show what is trained on."""
+    """Check a recipe and its data, show what is trained on, and predict memory."""
     with _working():
         checked = burnish.load_recipe(recipe, overrides or ())
         report = burnish.plan(checked, samples=samples)

@@ -1,8 +1,9 @@
 """Turn episodes and an objective into one optimizer update."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,20 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from burnish.batch import Episode, build_batch, split_episodes
+from burnish.batch import Batch, Episode, build_batch, split_episodes
 from burnish.errors import InputError
 from burnish.learner.gradients import Gradients
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
 from burnish.model import ModelSource, Policy
+from burnish.model.experts.balance import measuring_imbalance
 from burnish.model.loading import load_weights
-from burnish.model.process import seeded
+from burnish.model.process import release_memory, seeded
 from burnish.objectives import Objective, PairLoss
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -34,6 +38,8 @@ class Update:
     """Before clipping."""
     values: Mapping[str, Tensor] = field(default_factory=dict)
     """The targets' values, and their `logprob` before the update. Empty if there were none."""
+    imbalance: float | None = None
+    """The router's loss before its weight, if that is part of `loss`."""
 
     @property
     def finite(self) -> bool:
@@ -49,6 +55,7 @@ class Learner:
         micro_batch_tokens: int,
         seed: int = 0,
         checkpointing: bool = False,
+        router_loss: float = 0.0,
     ) -> None:
         self.policy = policy
         self.optimizer = AdamW(policy, masters, settings)
@@ -56,6 +63,7 @@ class Learner:
         self.loss_scale = LossScale() if policy.hardware.precision == "fp16" else None
         self._max_norm = settings.max_grad_norm or math.inf
         self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
+        self._router_loss = router_loss
         for module in policy.modules():
             if (
                 isinstance(module, nn.Embedding)
@@ -110,25 +118,65 @@ class Learner:
         scale: float = 1.0,
         check: Callable[[], None] = lambda: None,
     ) -> Update:
-        """Leave `scale` times the gradient of the episodes' loss in `gradients`."""
-        policy, share = self.policy.train(), self.policy.packs
+        """Leave `scale` times the gradient of the episodes' loss in `gradients`.
+
+        If the device runs out of memory, the work is redone in smaller pieces, from then on.
+        """
+        while True:
+            parts = split_episodes(episodes, self._micro_batch_tokens, self.policy.packs)
+            try:
+                return self._accumulate(parts, objective, temperature, scale, check)
+            except torch.OutOfMemoryError:
+                if all(len(part) == 1 for part in parts):
+                    raise
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            self._micro_batch_tokens //= 2
+            log.warning(
+                "Out of memory. Going on with micro-batches of %d tokens.", self._micro_batch_tokens
+            )
+            release_memory()
+
+    def _accumulate(
+        self,
+        parts: Sequence[Sequence[Episode]],
+        objective: Objective,
+        temperature: float,
+        scale: float,
+        check: Callable[[], None],
+    ) -> Update:
+        policy = self.policy.train()
         self.gradients.zero()
-        losses, seen = [], []
-        for part in split_episodes(episodes, self._micro_batch_tokens, share):
+        sequences = sum(len(episode.sequences) for part in parts for episode in part)
+        losses, imbalances, seen = [], [], []
+        for part in parts:
             check()
-            batch = build_batch(part, policy.hardware.device, share)
-            if isinstance(objective, PairLoss):
-                logprobs = policy(batch, temperature).logprobs
-                loss = objective(logprobs, batch.targets.values) * scale
-            else:
-                logprobs, loss = policy(batch, temperature, lambda *args: objective(*args) * scale)
+            batch = build_batch(part, policy.hardware.device, policy.packs)
+            with (
+                measuring_imbalance(policy, batch.tree)
+                if self._router_loss
+                else nullcontext() as imbalance
+            ):
+                logprobs, loss = self._loss(batch, objective, temperature, scale)
+            if imbalance:
+                share = imbalance() / sequences
+                loss = loss + self._router_loss * scale * share.to(loss.device)
+                imbalances.append(share.detach())
             loss.backward()
             losses.append(loss.detach())
             seen.append({**batch.targets.values, "logprob": logprobs.detach()})
         if not seen:
             return Update(0.0, 0.0)
         values = {name: torch.cat([part[name] for part in seen]) for name in seen[0]}
-        return Update(math.fsum(map(float, losses)) / scale, self.gradients.norm() / scale, values)
+        total, balance = (math.fsum(map(float, terms)) for terms in (losses, imbalances))
+        return Update(total / scale, self.gradients.norm() / scale, values, balance or None)
+
+    def _loss(
+        self, batch: Batch, objective: Objective, temperature: float, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if not isinstance(objective, PairLoss):
+            return self.policy(batch, temperature, lambda *inputs: objective(*inputs) * scale)
+        logprobs = self.policy(batch, temperature).logprobs
+        return logprobs, objective(logprobs, batch.targets.values) * scale
 
     @contextmanager
     def exact_weights(self) -> Iterator[Policy]:

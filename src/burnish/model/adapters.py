@@ -10,23 +10,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from burnish.errors import InputError, did_you_mean
+from burnish.errors import InputError
 from burnish.model.locating import Location
 from burnish.model.source import ModelSource
+from burnish.model.targets import check_same_layers, matches, target_modules, target_parameters
 from burnish.model.token_rows import rows_to_train
 from burnish.recipe.model import Lora
-
-_ALL_LINEAR = "all-linear"
 
 
 def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    targets, rows = _targets(model, lora), rows_to_train(model, source)
+    targets, rows = target_modules(model, lora), rows_to_train(model, source)
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    if rows and any(_matches(name, targets) for name, m in model.named_modules() if m in ends):
+    if rows and any(matches(name, targets) for name, m in model.named_modules() if m in ends):
         raise InputError(
             "model.lora.target_modules: the embedding and the head cannot have an adapter while "
             "rows of theirs are trained. Leave them out, or train all weights."
@@ -37,6 +35,7 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
         target_modules=targets,
+        target_parameters=target_parameters(model, lora) or None,
         bias=lora.bias,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
@@ -61,7 +60,7 @@ def stored_adapter(model: Any, stored: Location, lora: Lora | None) -> Any:
     from peft import LoraConfig, PeftModel
 
     if lora is not None:
-        _check_same_layers(model, lora, LoraConfig.from_pretrained(stored.name, **stored.arguments))
+        check_same_layers(model, lora, LoraConfig.from_pretrained(stored.name, **stored.arguments))
     with _without_remarks():
         adapted = PeftModel.from_pretrained(
             model, stored.name, is_trainable=True, **stored.arguments
@@ -101,40 +100,3 @@ def _without_remarks() -> Iterator[None]:
         # PEFT remarks on tied heads and on GPT-2's transposed layers, and both are handled.
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out).*")
         yield
-
-
-def _targets(model: Any, lora: Lora) -> list[str]:
-    heads = model.get_output_embeddings(), getattr(model, "score", None)
-    kinds = nn.Linear | Conv1D | nn.Embedding
-    modules = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
-    linear = {
-        name.rpartition(".")[2]
-        for name, module in modules.items()
-        if not isinstance(module, nn.Embedding) and module not in heads
-    }
-    targets = set(lora.target_modules) - {_ALL_LINEAR}
-    for target in sorted(targets):
-        if not any(_matches(name, [target]) for name in modules):
-            choices = {_ALL_LINEAR, *(name.rpartition(".")[2] for name in modules)}
-            raise InputError(
-                f"model.lora.target_modules: the model has no layer called {target!r}. "
-                f"{did_you_mean(target, choices)}"
-            )
-    return sorted(targets | linear if _ALL_LINEAR in lora.target_modules else targets)
-
-
-def _matches(name: str, targets: list[str]) -> bool:
-    return any(name == target or name.endswith(f".{target}") for target in targets)
-
-
-def _check_same_layers(model: Any, lora: Lora, stored: Any) -> None:
-    own = stored.target_modules
-    own = [own] if isinstance(own, str) else sorted(own)
-    if sorted(lora.target_modules) == own:
-        return
-    wanted = _targets(model, lora)
-    if any(_matches(name, wanted) != _matches(name, own) for name, _ in model.named_modules()):
-        raise InputError(
-            f"model.lora.target_modules: the adapter that training continues has {own}. "
-            "Remove the setting."
-        )

@@ -1,7 +1,9 @@
 """The device, the precision and the kernels, chosen from capabilities and never from timing."""
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
@@ -40,7 +42,10 @@ class Hardware:
         """All of the device's memory, free or not."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total
+        total: int = psutil.virtual_memory().total
+        with suppress(OSError, ValueError):  # A container may have less than its host.
+            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        return total
 
     def describe(self) -> dict[str, Any]:
         on_gpu = self.device.type == "cuda"
@@ -53,8 +58,13 @@ class Hardware:
 
 
 def choose_hardware(
-    device: str = "auto", precision: Precision | Literal["auto"] = "auto"
+    device: str = "auto", precision: Precision | Literal["auto"] = "auto", imagined: bool = False
 ) -> Hardware:
+    """With `imagined`, a GPU that is not here is taken to be a recent one, for planning."""
+    if imagined and device == "cuda" and not torch.cuda.is_available():
+        return Hardware(
+            torch.device(device), "bf16" if precision == "auto" else precision, Products()
+        )
     available = {
         "cuda": torch.cuda.is_available(),
         "mps": torch.backends.mps.is_available(),

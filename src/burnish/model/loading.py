@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from burnish.model import nf4
 from burnish.model.adapters import load_adapter_weights, merged, new_adapter, stored_adapter
 from burnish.model.configuring import context_length, fix_rope, without_noise
 from burnish.model.dropout import add_dropout
+from burnish.model.experts.routed import route_experts
+from burnish.model.experts.streaming import load_streaming
 from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.linear import route_linears
 from burnish.model.locating import reading_model
@@ -53,9 +56,13 @@ def load_policy(
     return policy, masters
 
 
+def frozen_hardware(source: ModelSource, device: str) -> Hardware:
+    return choose_hardware(device, _WITHOUT_MASTERS.get(source.trained_dtype, "fp32"))
+
+
 def load_frozen(source: ModelSource, device: str) -> Policy:
     """A policy that is only run, in the dtype that it was trained in."""
-    hardware = choose_hardware(device, _WITHOUT_MASTERS.get(source.trained_dtype, "fp32"))
+    hardware = frozen_hardware(source, device)
     with reading_model(source.settings.name):
         policy = Policy(_trainable(source, hardware.dtype, hardware), hardware)
     config = source.config.get_text_config()
@@ -65,13 +72,18 @@ def load_frozen(source: ModelSource, device: str) -> Policy:
 
 
 def load_plain(source: ModelSource) -> Any:
-    """A transformers or PEFT model on the CPU, in fp32, with the values it was trained with."""
+    """A transformers or PEFT model on the CPU, in fp32, with the values it was trained with.
+
+    Packed experts stay packed.
+    """
     with reading_model(source.settings.name):
         model = _load_stock(source, source.trained_dtype, _CPU)
         if source.settings.quantization == "nf4":
             nf4.unpack(model)
         if source.adapter:
             model = stored_adapter(model, source.adapter, None)
+    if source.settings.quantization == "mxfp4":
+        route_experts(model, choose_hardware("cpu", "fp32").products)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(source.trained_dtype).float()
     return model.eval()
@@ -100,6 +112,7 @@ def prepare(policy: Policy, longest: int) -> None:
 
 def _place(policy: Policy, longest: int) -> None:
     hardware = policy.hardware
+    route_experts(policy, hardware.products)
     for parameter in (p for p in policy.parameters() if not nf4.is_packed(p)):
         # Always a copy: weights mapped from a file are aligned by chance, and BLAS rounds
         # differently for different alignments.
@@ -128,22 +141,27 @@ def _load_stock(source: ModelSource, dtype: torch.dtype, device: torch.device) -
     config = without_noise(source.config, settings.config)
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
-    with _without_load_report():
-        loaded: Any = kind.from_pretrained(
-            source.base.name,
-            config=config,
-            dtype=dtype,
-            attn_implementation="eager" if capped else None,  # SDPA would ignore the cap.
-            # Otherwise, if `kernels` is installed, layers are swapped for code from the Hub.
-            use_kernels=False,
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **(nf4.loading_arguments(dtype, device) if packed else {}),
-            **source.base.arguments,
-        )
-    model, report = loaded
-    absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    attention = "eager" if capped else None  # SDPA would ignore the cap.
+    if source.stores_mxfp4 or settings.quantization == "mxfp4":
+        build = partial(kind.from_config, config, dtype=dtype, attn_implementation=attention)
+        model, absent = load_streaming(build, source.base, dtype, settings.quantization == "none")
+    else:
+        with _without_load_report():
+            loaded: Any = kind.from_pretrained(
+                source.base.name,
+                config=config,
+                dtype=dtype,
+                attn_implementation=attention,
+                # Otherwise, if `kernels` is installed, layers are swapped for code from the Hub.
+                use_kernels=False,
+                trust_remote_code=settings.trust_remote_code,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **(nf4.loading_arguments(dtype, device) if packed else {}),
+                **source.base.arguments,
+            )
+        model, report = loaded
+        absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     if source.scalar:
         _start_score(model, new=_SCORE in absent)
     if absent := absent - {_SCORE}:

@@ -12,7 +12,7 @@ from burnish.model.attention import Attend, TreeAttention
 from burnish.model.hardware import Hardware
 from burnish.model.head import Recomputed, one_pass, plan_chunks
 
-_CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
 
 class Scores(NamedTuple):
@@ -37,7 +37,7 @@ class Policy(nn.Module):
         self.width: int = self.stock.get_input_embeddings().weight.shape[1]
         heads = getattr(config, "num_attention_heads", None) or 1
         self.head_dim: int = getattr(config, "head_dim", None) or self.width // heads
-        self.chunk_rows = max(1, _CHUNK_LOGITS[hardware.device.type] // self.vocabulary_size)
+        self.chunk_rows = max(1, CHUNK_LOGITS[hardware.device.type] // self.vocabulary_size)
         self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
         multiplier = getattr(config, "logit_scale", None) or 1.0
         self._logit_scale: float = multiplier / (getattr(config, "logits_scaling", None) or 1.0)

@@ -1,6 +1,7 @@
 """Settings that belong to the whole process rather than to a model."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
@@ -68,6 +69,12 @@ def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
         first_page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
         libc.madvise(first_page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+def release_memory() -> None:
+    """Models and failed passes refer to themselves, so dropping their names does not free them."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager

@@ -42,6 +42,11 @@ def save_whole(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path
         model.save_pretrained(folder)
     finally:
         model.generation_config = generation
+    save_description(model, dtype, source, folder)
+
+
+def save_description(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path) -> None:
+    """All of a whole model but its weights."""
     _save_tokens(model, source, folder)
     # The live config has its dropout turned off; the saved one is the model's own.
     config = copy.deepcopy(source.config)

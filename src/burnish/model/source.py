@@ -44,6 +44,7 @@ class ModelSource:
     """Whether the head gives one score, as a reward model's does, rather than logits."""
     trained_dtype: torch.dtype
     """What the stored weights computed in, and so must be rounded to in order to do the same."""
+    stores_mxfp4: bool
 
     @property
     def tokenizer(self) -> Any:
@@ -67,9 +68,8 @@ class ModelSource:
             config.tie_word_embeddings = stored["tie_word_embeddings"]
         settings = self.settings.model_copy(update={"quantization": "none"})
         tokens = replace(self.tokens, new=frozenset())
-        return replace(
-            self, settings=settings, base=saved, adapter=None, config=config, tokens=tokens
-        )
+        changes = {"settings": settings, "config": config, "tokens": tokens, "stores_mxfp4": False}
+        return replace(self, base=saved, adapter=None, **changes)
 
 
 def open_model(
@@ -95,6 +95,7 @@ def open_model(
             trained_on = _trained_on(adapter, base)
             settings = _on_its_own_base(settings, trained_on)
         config = load_config(base, settings.config, settings.trust_remote_code)
+    stores_mxfp4 = _take_mxfp4(config)
     _check_trainable(config, settings)
     scalar = _choose_head(config, stored, scalar, settings.name)
     places = [place for place in (adapter, base) if place]
@@ -103,13 +104,16 @@ def open_model(
         _configure_classifier(config, tokens)
     resolved = {
         "chat_template": tokens.template_origin,
-        "quantization": "none" if settings.quantization == "auto" else settings.quantization,
+        "quantization": _quantization(settings, stores_mxfp4),
         "lora": settings.lora and _resolve_lora(settings.lora, stored, tokens.tokenizer),
     }
     settings = settings.model_copy(update=resolved)
     tokens, vocabulary = _with_rows(tokens, config, stored)
-    dtype = getattr(torch, trained_on.get("dtype", ""), config.dtype or torch.float32)
-    return ModelSource(settings, base, adapter, config, tokens, vocabulary, scalar, dtype)
+    own_dtype = config.dtype or (torch.bfloat16 if stores_mxfp4 else torch.float32)
+    dtype = getattr(torch, trained_on.get("dtype", ""), own_dtype)
+    return ModelSource(
+        settings, base, adapter, config, tokens, vocabulary, scalar, dtype, stores_mxfp4
+    )
 
 
 def open_trained(
@@ -122,7 +126,10 @@ def open_trained(
         own = Prompting.stored_in(place)
     prompting = Prompting(own.system_prompt, {**own.template_args, **(template_args or {})})
     settings = Model(name=name, lora=lora, trust_remote_code=trust_remote_code)
-    return open_model(settings, scalar=None, prompting=prompting)
+    source = open_model(settings, scalar=None, prompting=prompting)
+    if not source.stores_mxfp4:
+        return source
+    return replace(source, settings=source.settings.model_copy(update={"quantization": "mxfp4"}))
 
 
 def _trained_on(adapter: Location, base: Location) -> dict[str, Any]:
@@ -142,6 +149,24 @@ def _on_its_own_base(settings: Model, trained_on: Mapping[str, Any]) -> Model:
     if settings.quantization == "auto" and trained_on.get("quantization"):
         own["quantization"] = trained_on["quantization"]
     return settings.model_copy(update=own)
+
+
+def _take_mxfp4(config: Any) -> bool:
+    """Burnish reads such weights itself, so transformers must not see that they are quantised."""
+    found = (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+    if found := found and config.model_type == "gpt_oss":
+        del config.quantization_config
+    return found
+
+
+def _quantization(settings: Model, stores_mxfp4: bool) -> str:
+    if settings.quantization == "auto":
+        return "mxfp4" if stores_mxfp4 and settings.lora else "none"
+    if settings.quantization == "mxfp4" and not stores_mxfp4:
+        raise InputError(f"model.quantization: {settings.name} is not stored in MXFP4. Remove it.")
+    if settings.quantization == "nf4" and stores_mxfp4:
+        raise InputError(f"model.quantization: {settings.name} is in MXFP4 already. Remove it.")
+    return settings.quantization
 
 
 def _check_trainable(config: Any, settings: Model) -> None:
@@ -204,8 +229,16 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any], tokenizer: Any) -> Lora:
                 f"model.lora.{name}: the adapter that training continues has {value!r}. "
                 "Remove the setting, or omit model.lora to merge the adapter and train all weights."
             )
+    own["target_parameters"] = sorted(stored.get("target_parameters") or ())
+    if "target_parameters" in lora.model_fields_set and {*lora.target_parameters} != {
+        *own["target_parameters"]
+    }:
+        raise InputError(
+            "model.lora.target_parameters: the adapter that training continues has "
+            f"{own['target_parameters']}. Remove the setting."
+        )
     if "target_modules" not in lora.model_fields_set:
-        targets = stored["target_modules"]
+        targets = stored["target_modules"] or []
         own["target_modules"] = [targets] if isinstance(targets, str) else sorted(targets)
     return lora.model_copy(update=own)
 

@@ -15,9 +15,11 @@ _FREE = (
     "eval.patience",
     "output",
     "parallel",
+    "showcase",
     "tracking",
     "train.gradient_checkpointing",
     "train.keep_checkpoints",
+    "train.max_memory",
     "train.micro_batch_tokens",
     "train.save_every",
 )

@@ -10,16 +10,21 @@ from burnish.recipe.methods import OnlineMethod
 if TYPE_CHECKING:
     from burnish.recipe.schema import Recipe
 
-RL_ONLY = ("reward", "sampling", "engine")
 _PAIR_SCORES = ("eval_loss", "eval_accuracy", "eval_margin")
 _SCORES = {"sft": ("eval_loss",), "dpo": _PAIR_SCORES, "reward": _PAIR_SCORES}
+
+
+def idle_sections(recipe: "Recipe") -> tuple[str, ...]:
+    if isinstance(recipe.method, OnlineMethod):
+        return ()
+    return ("reward", "engine") if recipe.showcase.prompts else ("reward", "engine", "sampling")
 
 
 def conflicts(recipe: "Recipe") -> Iterator[str]:
     if isinstance(recipe.method, OnlineMethod):
         yield from _online(recipe, recipe.method)
     else:
-        idle = [*recipe.changed(*RL_ONLY)]
+        idle = [*recipe.changed(*idle_sections(recipe))]
         idle += [f"eval.{name}" for name in recipe.eval.changed("samples", "temperature")]
         yield from (f"{key}: {recipe.method.name} samples nothing. Remove it" for key in idle)
     scores = _SCORES.get(recipe.method.name)
@@ -29,8 +34,10 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         yield f"data.truncate: only sft cuts rows; {recipe.method.name} drops overlong ones"
     if recipe.optimizer.rounding != "nearest" and recipe.precision != "bf16-pure":
         yield "optimizer.rounding needs precision: bf16-pure; the other modes keep fp32 weights"
-    if recipe.model.quantization == "nf4" and not recipe.model.lora:
-        yield "model.quantization: nf4 weights are frozen, so add an adapter: model.lora.rank=16"
+    if recipe.model.quantization in ("nf4", "mxfp4") and not recipe.model.lora:
+        yield "model.quantization: such weights are frozen, so add an adapter: model.lora.rank=16"
+    if recipe.showcase.prompts and recipe.method.name == "reward":
+        yield "showcase: a reward model writes no text. Remove it"
     needs_rows = recipe.eval.changed()
     if recipe.data.has("test"):
         needs_rows = [name for name in needs_rows if name not in ("samples", "temperature")]

@@ -1,14 +1,15 @@
 """A recipe's `model` section."""
 
-from typing import Annotated, Literal
+from typing import Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import JsonValue, model_validator
 
 from burnish.recipe.fields import (
     Auto,
     BelowOne,
     Count,
     Location,
+    NonNegative,
     OneOrMore,
     Positive,
     Section,
@@ -23,8 +24,10 @@ class Lora(Section):
     """The adapter is scaled by alpha / rank. Default: twice the rank."""
     dropout: BelowOne = 0.0
     """Dropout on the adapter's input."""
-    target_modules: Annotated[OneOrMore[Text], Field(min_length=1)] = ["all-linear"]
+    target_modules: OneOrMore[Text] = ["all-linear"]
     """Names of the modules to adapt; all-linear is every linear layer but the head."""
+    target_parameters: OneOrMore[Text] = []
+    """Ends of the names of experts' weights to adapt, such as mlp.experts.down_proj."""
     bias: Literal["none", "lora_only", "all"] = "none"
     """Which of the model's own biases are trained too: those of adapted layers, or all."""
     rslora: bool = False
@@ -33,6 +36,14 @@ class Lora(Section):
     """Also learn each output's magnitude, apart from its direction."""
     train_tokens: Auto | OneOrMore[Text] = "auto"
     """Tokens whose embedding and head rows are trained; auto is the template's untrained ones."""
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        if not self.target_modules and not self.target_parameters:
+            raise ValueError("give target_modules or target_parameters; both are empty")
+        if self.target_parameters and (unfit := self.changed("dropout", "dora")):
+            raise ValueError(f"PEFT's format has no {unfit[0]} beside target_parameters")
+        return self
 
 
 class Dropout(Section):
@@ -55,10 +66,12 @@ class Model(Section):
     """own, chatml, none, or a Jinja file; auto is the model's own, or else ChatML for chats."""
     config: dict[str, JsonValue] = {}
     """Overrides of the model's config.json."""
-    quantization: Literal["auto", "none", "nf4"] = "auto"
-    """How the frozen weights are held; auto is none, or what a continued adapter was trained on."""
+    quantization: Literal["auto", "none", "nf4", "mxfp4"] = "auto"
+    """How the frozen weights are held; auto keeps MXFP4 packed, or a continued adapter's nf4."""
     lora: Lora | None = None
     """Train an adapter. Omit it to train all weights."""
     dropout: Dropout = Dropout()
+    router_loss: NonNegative = 0.0
+    """The weight of the loss that makes a router spread tokens evenly over its experts."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""

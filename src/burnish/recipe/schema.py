@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import ByteSize, Field, field_serializer, field_validator, model_validator
 
 from burnish.recipe.conflicts import conflicts
 from burnish.recipe.data import Data
@@ -96,8 +96,10 @@ class Train(Section):
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: Count | Literal["all"] = 2
     """How many of the newest checkpoints stay."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass, to save memory."""
+    gradient_checkpointing: bool | Auto = "auto"
+    """Recompute each layer in the backward pass; auto does so if the run needs that to fit."""
+    max_memory: Annotated[ByteSize, Field(ge=2**20)] | None = None
+    """What the process may use on its device, such as 20GiB. Default: all that the device has."""
     deterministic: bool = False
     """Use only deterministic kernels, which GPU runs need in order to repeat."""
     tf32: bool = False
@@ -168,6 +170,19 @@ class Engine(Section):
     """Responses that are generated at the same time."""
 
 
+class Showcase(Section):
+    prompts: OneOrMore[Text] = []
+    """The finished model replies to these, with the sampling settings, into showcase.jsonl."""
+    system_prompts: OneOrMore[Text] = []
+    """It replies once under each of these. Default: data.system_prompt."""
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        if self.system_prompts and not self.prompts:
+            raise ValueError("system_prompts needs prompts")
+        return self
+
+
 class Tracking(Section):
     to: OneOrMore[Literal["trackio", "tensorboard", "wandb"]] = []
     """The trackers that follow the run: any of trackio, tensorboard and wandb."""
@@ -221,6 +236,7 @@ class Recipe(Section):
     """auto is bf16 where the device computes it natively, and fp32 elsewhere."""
     parallel: Parallel = Parallel()
     engine: Engine = Engine()
+    showcase: Showcase = Showcase()
     tracking: Tracking = Tracking()
     output: Location
     """The run folder. Default: runs/ and the recipe's name."""

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from burnish.batch import Episode
 from burnish.data import Encoder, Problem
@@ -11,13 +12,17 @@ from burnish.data.records import BadRow
 from burnish.data.rendering import Passage
 from burnish.errors import InputError
 from burnish.model import Policy, load_frozen, open_trained
+from burnish.model.anatomy import measure
 from burnish.model.configuring import context_length
+from burnish.model.loading import frozen_hardware
+from burnish.model.memory import Footprint
 from burnish.model.scoring import score_episodes
-from burnish.model.sizing import auto_micro_batch_tokens
 from burnish.rewards.protocol import Attempt, Context
 from burnish.templates import TemplateRefusal
 
 log = logging.getLogger(__name__)
+
+_MICRO_BATCH_TOKENS = 2048
 
 
 class ModelReward:
@@ -38,6 +43,12 @@ class ModelReward:
         self._device, self._context = device, context_length(source.config) or math.inf
         self._policy: Policy | None = None
 
+    @cached_property
+    def memory_bytes(self) -> int:
+        source = self._source
+        hardware = frozen_hardware(source, "cpu")  # Only its dtype matters here.
+        return Footprint(measure(source), hardware, source.settings.quantization).weights
+
     def check(self, problems: Sequence[Problem]) -> None:
         self._passage(problems[0], "?")
 
@@ -53,8 +64,7 @@ class ModelReward:
         if unread := len(attempts) - len(episodes):
             log.warning("%d responses are more than the reward model can read.", unread)
         scores: list[float | None] = [math.nan] * len(attempts)
-        budget = auto_micro_batch_tokens(policy, checkpointing=True)
-        for targets, values in score_episodes(policy, episodes, budget):
+        for targets, values in score_episodes(policy, episodes, _MICRO_BATCH_TOKENS):
             for slot, value in zip(targets.values["slot"].tolist(), values.tolist(), strict=True):
                 scores[int(slot)] = value
         return scores

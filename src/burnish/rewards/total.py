@@ -35,6 +35,10 @@ class Rewards:
     def fingerprints(self) -> dict[str, str]:
         return {name: reward.fingerprint for name, reward in self._rewards.items()}
 
+    @property
+    def memory_bytes(self) -> int:
+        return sum(r.memory_bytes for r in self._rewards.values() if isinstance(r, ModelReward))
+
     def check(self, problems: Sequence[Problem]) -> None:
         for reward in self._rewards.values():
             reward.check(problems)

@@ -27,6 +27,7 @@ class RunFolder:
         self.model = path / "model"
         self.metrics = Journal(path / "metrics.jsonl")
         self.samples = Journal(path / "samples.jsonl")
+        self.showcase = Journal(path / "showcase.jsonl")
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.manifest: dict[str, Any] = {}
         self._manifest_path = path / "manifest.json"

@@ -22,7 +22,10 @@ class Journal:
 
     def amend_last(self, additions: Mapping[str, Any]) -> None:
         *earlier, last = self
-        write_text(self.path, "".join(map(_line, [*earlier, {**last, **additions}])))
+        self.replace([*earlier, {**last, **additions}])
+
+    def replace(self, records: Iterable[Mapping[str, Any]]) -> None:
+        write_text(self.path, "".join(map(_line, records)))
 
     def rewind(self, step: int) -> None:
         """Forget the steps after this one, which are about to be run again."""

@@ -1,13 +1,19 @@
 """The key-value cache, in two parts: each prompt once, and each row's own tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from burnish.model.attention import Options
-from burnish.model.attention.kernels import bias_from, flash_cpu, flash_cpu_serves, plain
+from burnish.model.attention.kernels import (
+    beside_sinks,
+    bias_from,
+    flash_cpu,
+    flash_cpu_serves,
+    plain,
+)
 from burnish.model.native.decoding import step_attention, step_attention_serves
 from burnish.model.products import Products
 
@@ -103,7 +109,8 @@ class StepAttention:
     def _in_two_parts(
         self, stored: LayerCache, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        step = self._step
+        step, sinks = self._step, options.sinks
+        options = replace(options, sinks=None)  # They join once, not with each part.
         stored.row_keys[self._rows, :, step.offsets] = key[0].transpose(0, 1)
         stored.row_values[self._rows, :, step.offsets] = value[0].transpose(0, 1)
         queries = self._products.operand(query[0].transpose(0, 1))
@@ -126,7 +133,10 @@ class StepAttention:
         own, own_mass = kernel(grouped, *states, row_bias, options)
 
         own_share = (own_mass.flatten(1) - shared_mass).sigmoid_().to(own.dtype)
-        return shared.lerp_(own.flatten(1, 2), own_share[..., None]).to(query.dtype)[None]
+        output = shared.lerp_(own.flatten(1, 2), own_share[..., None])
+        if sinks is not None:
+            output *= beside_sinks(own_mass.flatten(1).logaddexp(shared_mass), sinks)[..., None]
+        return output.to(query.dtype)[None]
 
     def _visible(
         self, pair: tuple[Tensor, Tensor], count: int, tokens: int

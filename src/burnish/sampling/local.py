@@ -1,5 +1,6 @@
 """The engine that samples from the policy being trained, with continuous batching."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from functools import partial
 import torch
 
 from burnish.model import Policy
+from burnish.model.process import release_memory
 from burnish.sampling.drawing import draw
 from burnish.sampling.one_by_one import OneByOneDecoder
 from burnish.sampling.projections import fused_projections
@@ -16,8 +18,10 @@ from burnish.sampling.protocol import Request, Response, Sample, SamplingSetting
 from burnish.sampling.rows import Decoder, Row
 from burnish.sampling.shared import SharedPromptDecoder
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
+
+@dataclass
 class LocalSampler:
     policy: Policy
     slots: int
@@ -42,6 +46,20 @@ class LocalSampler:
                 yield row.tokens[-1]
 
     def _sample(
+        self, weight_version: int, requests: Sequence[Request], settings: SamplingSettings
+    ) -> list[list[Response]]:
+        """If the device runs out of memory, it starts again with fewer slots, for good."""
+        while True:
+            try:
+                return self._sample_once(weight_version, requests, settings)
+            except torch.OutOfMemoryError:
+                if self.slots == 1:
+                    raise
+            self.slots, self.prefill_tokens = self.slots // 2, self.prefill_tokens // 2
+            log.warning("Out of memory. Going on with %d responses at a time.", self.slots)
+            release_memory()
+
+    def _sample_once(
         self, weight_version: int, requests: Sequence[Request], settings: SamplingSettings
     ) -> list[list[Response]]:
         groups = [

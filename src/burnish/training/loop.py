@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from burnish.errors import BurnishError, Interrupted, NonFiniteError, TrainingError, WriteError
+from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
 from burnish.model.saving import save_policy
 from burnish.recipe.data import Role
+from burnish.recipe.environment import redact
 from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.outcome import BASELINE_PREFIX, BEST_STEP, EVAL_PREFIX, TEST_PREFIX, evaluation_in
 from burnish.runs.tracking import Trackers
+from burnish.sampling import LocalSampler
 from burnish.training.display import Display
 from burnish.training.plan import Plan
 from burnish.training.result import headline
@@ -95,6 +98,17 @@ class Loop:
         self._amend(additions | self._score("test", TEST_PREFIX, step or self._at.step))
         self._folder.save_model(self._save_policy)
         self._trackers.finished()
+        if self._plan.recipe.showcase.prompts:
+            self._show()
+
+    def _show(self) -> None:
+        recipe, policy = self._plan.recipe, self._trainer.learner.policy
+        sampler = LocalSampler(policy, SHOWCASE_SLOTS, self._plan.longest_sequence, self._check)
+        with sampler.serving(self._trainer.learner.weight_version) as sample:
+            replies = list(showcase(recipe, self._plan.source, sample))
+        self._folder.showcase.replace(redact(replies))
+        for reply in replies:
+            log.info("\n".join(f"{key}: {text}" for key, text in reply.items() if text) + "\n")
 
     def _restore_best(self) -> int | None:
         best, checkpoints = self._selection.best_step, self._folder.checkpoints
@@ -191,7 +205,7 @@ class Loop:
             if learner.weight_version == version:
                 self._save_checkpoint()
             raise TrainingError(
-                "The device ran out of memory. Lower train.micro_batch_tokens or engine.slots, "
+                "The device ran out of memory. Lower train.max_memory or train.micro_batch_tokens, "
                 "or set train.gradient_checkpointing=true; the run resumes with such changes."
             ) from None
         except (NonFiniteError, WriteError):

@@ -12,9 +12,8 @@ from burnish.data.sources import is_hub_id
 from burnish.errors import InputError
 from burnish.recipe import Recipe
 from burnish.recipe.changes import changes
-from burnish.recipe.conflicts import RL_ONLY
+from burnish.recipe.conflicts import idle_sections
 from burnish.recipe.environment import redact
-from burnish.recipe.methods import OnlineMethod
 from burnish.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -55,16 +54,19 @@ def _describe_part(part: Part[Any]) -> dict[str, Any]:
 
 
 def stored_form(recipe: Recipe) -> dict[str, Any]:
-    idle = set() if isinstance(recipe.method, OnlineMethod) else set(RL_ONLY)
-    return redact(recipe.model_dump(mode="json", exclude=idle))
+    return redact(recipe.model_dump(mode="json", exclude=set(idle_sections(recipe))))
 
 
 def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
     """Refuse changes that would make the run a mixture of two experiments; note the others."""
     # Through the schema, so that a setting added since the run began counts as its default.
-    # If that is auto, it comes to what the run has done all along.
+    # If that is auto, it comes to what the run has done all along; so does a size still at auto.
     before = stored_form(Recipe.model_validate(earlier["recipe"]))
-    changed = [change for change in changes(before, now["recipe"]) if change.old != "auto"]
+    changed = [
+        change
+        for change in changes(before, now["recipe"])
+        if "auto" not in (change.old, change.new)
+    ]
     longer = now["steps"] > earlier["steps"]
     refused = [str(change) for change in changed if not change.allowed(longer)]
     if refused := refused or list(_changed_inputs(earlier, now)):

@@ -1,11 +1,13 @@
 """What a user should hear about a plan before it runs."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from burnish.console import counted
+from burnish.console import counted, gibibytes
 from burnish.runs.outcome import find_run
+from burnish.training.fitting import Fit
 from burnish.training.plan import OnlinePlan, Plan
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,9 @@ def announce(plan: Plan) -> None:
 def overview(plan: Plan) -> str:
     recipe, lora = plan.recipe, plan.recipe.model.lora
     weights = f"LoRA rank {lora.rank}" if lora else "all weights"
-    weights += " over nf4" if lora and recipe.model.quantization == "nf4" else ""
+    weights += (
+        f" over {packing}" if (packing := recipe.model.quantization) in ("nf4", "mxfp4") else ""
+    )
     unit = f"prompts x {plan.method.group_size} samples" if isinstance(plan, OnlinePlan) else "rows"
     return (
         f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {recipe.device} in "
@@ -47,6 +51,27 @@ def about_data(plan: Plan) -> Iterator[str]:
         both := plan.data["test"].count_also_in(plan.data["eval"])
     ):
         yield f"data.test: {both} prompts are also in data.eval, so it is no independent test."
+
+
+def too_large(plan: Plan, fit: Fit) -> str:
+    room = (
+        "train.max_memory allows"
+        if plan.recipe.train.max_memory
+        else f"the {plan.recipe.device} has"
+    )
+    return (
+        f"The run needs about {gibibytes(fit.peak)} of memory, but {room} {gibibytes(fit.limit)}."
+    )
+
+
+def about_disk(plan: Plan, needed: int) -> Iterator[str]:
+    output = Path(plan.recipe.output).expanduser().resolve()
+    free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
+    if needed > free:
+        yield (
+            f"Checkpoints will take up to {gibibytes(needed)}, but the disk has {gibibytes(free)} "
+            "free. Lower train.keep_checkpoints, or choose another output."
+        )
 
 
 def about_settings(plan: Plan) -> Iterator[str]:
@@ -87,6 +112,9 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
             f"The adapter will depend on {plan.source.base.name}, which changes or goes if that "
             "run is trained further. To be safe, start from an export of it."
         )
+    has_experts = getattr(plan.source.config.get_text_config(), "num_experts_per_tok", None)
+    if has_experts and recipe.model.lora and not recipe.model.lora.target_parameters:
+        yield "model.lora: the experts stay frozen. To adapt them, set target_parameters."
     if recipe.model.lora and recipe.model.config:
         yield "model.config: PEFT does not store it, so pass it again when you load the base."
     if plan.schedule.warmup > plan.schedule.updates:

@@ -45,6 +45,7 @@ class OfflineTrainer:
             "lr": lr,
             "tokens": int(lengths.sum()),
             **own,
+            **({"router_loss": update.imbalance} if update.imbalance else {}),
             **({"loss_scale": scale.value} if (scale := self.learner.loss_scale) else {}),
             "seconds": time.perf_counter() - started,
         }

@@ -9,6 +9,7 @@ from typing import Any
 
 from burnish.data import Encoder, Part, RowOrder, holds_chats, load_examples, load_problems
 from burnish.errors import InputError
+from burnish.evaluation.showcase import showcase_requests
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.configuring import context_length
@@ -28,7 +29,7 @@ _LENGTH_WITHOUT_CONTEXT = 8192
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
-    """Resolved, but for the sizes that depend on the loaded model."""
+    """Resolved, but for the sizes that depend on memory."""
     source: ModelSource
     hardware: Hardware
     data: Mapping[Role, Part[Any]]
@@ -74,17 +75,23 @@ class OnlinePlan(Plan):
 
 
 def make_plan(
-    recipe: Recipe, earlier: Mapping[str, Any], check: Callable[[], None] = lambda: None
+    recipe: Recipe,
+    earlier: Mapping[str, Any],
+    check: Callable[[], None] = lambda: None,
+    only_planning: bool = False,
 ) -> Plan:
     """`earlier` is the manifest of the run being resumed, whose choices hold; or empty."""
     choices = earlier.get("choices", {})
     precision = choices.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
-    hardware = choose_hardware(recipe.device, precision)
+    hardware = choose_hardware(
+        recipe.device, precision, only_planning and bool(recipe.train.max_memory)
+    )
     check_installed(recipe.tracking)
     rewards = Rewards(recipe.reward, hardware.device.type)
     source = _open_model(recipe, earlier)
     recipe = _with_lengths(recipe, source)
     data = _load_data(recipe, source, rewards, check)
+    showcase_requests(recipe, source)  # So that a faulty prompt is found now, not after training.
     steps = recipe.train.steps or _steps_in(recipe.train.epochs or 1, recipe, data)
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
     resolved = {
@@ -147,6 +154,8 @@ def _with_lengths(recipe: Recipe, source: ModelSource) -> Recipe:
     lengths = {"train.max_length": length}
     if isinstance(recipe.method, OnlineMethod):
         lengths |= _response_lengths(recipe, recipe.method, length)
+    elif recipe.showcase.prompts and recipe.sampling.max_new_tokens == "auto":
+        lengths["sampling.max_new_tokens"] = min(_DEFAULT_NEW_TOKENS, length // 2)
     return with_settings(recipe, lengths)
 
 

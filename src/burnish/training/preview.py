@@ -10,25 +10,33 @@ from burnish.data.order import quotas
 from burnish.model.process import without_progress_bars
 from burnish.recipe import Recipe
 from burnish.recipe.environment import redact
+from burnish.training.fitting import Fitter
 from burnish.training.manifest import stored_form
-from burnish.training.notices import about_data, about_settings, overview
-from burnish.training.plan import Plan, make_plan
+from burnish.training.notices import about_data, about_disk, about_settings, overview, too_large
+from burnish.training.plan import Plan, make_plan, with_settings
 from burnish.training.report import PlanReport
 
 
 def preview(recipe: Recipe, samples: int) -> PlanReport:
     with without_progress_bars():
-        plan = make_plan(recipe, {})
+        plan = make_plan(recipe, {}, only_planning=True)
     plan.rewards.close()
-    train = plan.data["train"]
+    fitter = Fitter.of(plan)
+    fit, disk, train = fitter.fit(), fitter.disk_bytes(), plan.data["train"]
     rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
     return PlanReport(
         overview=redact(overview(plan)),
-        recipe=stored_form(plan.recipe),
+        recipe=stored_form(with_settings(plan.recipe, fit.sizes)),
         steps=plan.steps,
         data=redact({role: _describe(part, plan) for role, part in plan.data.items()}),
-        warnings=redact([*about_data(plan), *about_settings(plan)]),
+        warnings=redact([*about_data(plan), *about_settings(plan), *about_disk(plan, disk)]),
         samples=[list(_sequences(row, plan)) for row in rows],
+        peak_bytes=fit.peak,
+        memory=fit.parts,
+        limit_bytes=fit.limit,
+        fits=fit.fits,
+        advice=[] if fit.fits else [too_large(plan, fit), *fitter.advice()],
+        disk_bytes=disk,
     )
 
 

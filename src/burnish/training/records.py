@@ -19,6 +19,8 @@ def update_metrics(updates: Sequence[Update], objective: ClippedPolicyLoss) -> d
         "grad_norm": _mean(update.grad_norm for update in updates if update.finite),
         "skipped": sum(not update.finite for update in updates) if updates else 1,
     }
+    if imbalances := [update.imbalance for update in updates if update.imbalance]:
+        metrics["router_loss"] = fmean(imbalances)
     if updates and (first := updates[0].values):
         metrics["sampler_gap"] = (first["logprob"] - first["sampler_logprob"]).abs().mean().item()
     if later := [update.values for update in updates[1:] if update.values]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.console import counted, printable
+from burnish.console import counted, gibibytes, printable
 from burnish.recipe.text_formats import dump_yaml
 
 _BRACKETS, _COLOURS = ("⟦", "⟧"), ("\x1b[1;32m⟦", "⟧\x1b[0m")
@@ -22,6 +22,16 @@ class PlanReport:
     warnings: list[str]
     samples: list[list[dict[str, Any]]]
     """The first rows' sequences, each in pieces of text that are trained or not."""
+    peak_bytes: int
+    """The most memory that the whole process is predicted to hold on its device."""
+    memory: dict[str, int]
+    """Its parts. Of activations, cache and loading, only the largest counts."""
+    limit_bytes: int
+    fits: bool
+    advice: list[str]
+    """If it does not fit: by how much, and changes that together make it fit."""
+    disk_bytes: int
+    """The most that checkpoints and the result take."""
 
     def summary(self, colour: bool = False) -> str:
         sections = {
@@ -31,6 +41,7 @@ class PlanReport:
         }
         texts = {title: printable("\n".join(lines)) for title, lines in sections.items()}
         texts["Sample rows, with what is trained in ⟦ ⟧"] = "\n\n".join(self._samples(colour))
+        texts["Memory"] = "\n".join(self._memory())
         parts = [f"# {title}\n\n{text}" for title, text in texts.items() if text]
         return "\n\n".join([*parts, printable(self.overview)])
 
@@ -50,6 +61,14 @@ class PlanReport:
             yield from (
                 f"  read as {name}: {counted(n, 'row')}" for name, n in part["formats"].items()
             )
+
+    def _memory(self) -> Iterator[str]:
+        yield from (
+            f"{name:<12}{gibibytes(size):>11}" for name, size in self.memory.items() if size
+        )
+        yield f"{'peak':<12}{gibibytes(self.peak_bytes):>11} of {gibibytes(self.limit_bytes)}"
+        yield f"{'on disk':<12}{gibibytes(self.disk_bytes):>11}"
+        yield from ["", *self.advice] if self.advice else ()
 
     def _samples(self, colour: bool) -> Iterator[str]:
         for number, sequences in enumerate(self.samples, start=1):

@@ -1,18 +1,16 @@
 """Wire a run together: plan it, pick up where it stopped, load the model and start the loop."""
 
-import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
+from burnish.console import gibibytes
 from burnish.errors import InputError, Interrupted, WriteError
 from burnish.evaluation.offline import Scorer
 from burnish.learner import Learner
-from burnish.model import Policy, load_policy
-from burnish.model.process import numerics, reusing_memory, without_progress_bars
-from burnish.model.sizing import auto_micro_batch_tokens, auto_slots
+from burnish.model import load_policy
+from burnish.model.process import numerics, release_memory, reusing_memory, without_progress_bars
 from burnish.recipe import Recipe
 from burnish.recipe.methods import Dpo
 from burnish.recipe.schema import Eval
@@ -20,9 +18,10 @@ from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.tracking import Trackers
 from burnish.sampling import LocalSampler
 from burnish.training.display import Display
+from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, SLOTS, Fitter
 from burnish.training.loop import Loop
 from burnish.training.manifest import check_resumable, describe, stored_form
-from burnish.training.notices import announce
+from burnish.training.notices import about_disk, announce, too_large
 from burnish.training.offline import OfflineTrainer
 from burnish.training.online import OnlineTrainer
 from burnish.training.plan import OnlinePlan, Plan, make_plan, with_settings
@@ -33,14 +32,12 @@ log = logging.getLogger(__name__)
 
 Check = Callable[[], None]
 
-_MICRO_BATCH, _SLOTS = "train.micro_batch_tokens", "engine.slots"
-
 
 def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> None:
     # A folder in which nothing was trained binds nothing, so a first mistake can just be fixed.
     earlier = folder.manifest if folder.has_progress else {}
     with without_progress_bars():
-        plan = _with_earlier_sizes(make_plan(recipe, earlier, check), earlier)
+        plan = make_plan(recipe, earlier, check)
         manifest = describe(plan)
         if earlier:
             check_resumable(earlier, manifest, folder.path)
@@ -49,10 +46,11 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
                 key = "eval.patience" if stopped_early else "train.steps"
                 log.info("This run is already complete. Raise %s to train it further.", key)
                 return
+        sizes = _sizes(plan, earlier)
         announce(plan)
         check()
         with closing(plan.rewards), numerics(recipe.train.deterministic, recipe.train.tf32):
-            _train(plan, manifest, folder, display, check)
+            _train(plan, sizes, manifest, folder, display, check)
 
 
 def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> bool:
@@ -63,25 +61,35 @@ def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> b
 
 
 def _train(
-    plan: Plan, manifest: Mapping[str, Any], folder: RunFolder, display: Display, check: Check
+    plan: Plan,
+    sizes: Mapping[str, Any],
+    manifest: Mapping[str, Any],
+    folder: RunFolder,
+    display: Display,
+    check: Check,
 ) -> None:
     recipe, train, checkpoint = plan.recipe, plan.recipe.train, _checkpoint_to_resume(folder)
     reference = Reference(plan, manifest, folder.path) if isinstance(recipe.method, Dpo) else None
+    tokens = sizes[MICRO_BATCH]
     if checkpoint and reference and not reference.complete:
-        _complete_reference(plan, reference, check)
+        _complete_reference(plan, reference, tokens, check)
     source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
     with reusing_memory():  # A block of its own, which hands back what only loading needed.
         policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
-        sizes = _sizes(plan, policy)
-        tokens = sizes[_MICRO_BATCH]
         learner = Learner(
-            policy, masters, recipe.optimizer, tokens, train.seed, train.gradient_checkpointing
+            policy,
+            masters,
+            recipe.optimizer,
+            tokens,
+            train.seed,
+            sizes[CHECKPOINTING],
+            recipe.model.router_loss,
         )
     scorer = Scorer(policy, tokens, check)
     trainer: Trainer
     if isinstance(plan, OnlinePlan):
         trainer = OnlineTrainer(
-            plan, learner, LocalSampler(policy, sizes[_SLOTS], tokens, check), check
+            plan, learner, LocalSampler(policy, sizes[SLOTS], tokens, check), check
         )
     else:
         trainer = OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
@@ -112,39 +120,30 @@ def _checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
     return checkpoint
 
 
-def _complete_reference(plan: Plan, reference: Reference, check: Check) -> None:
+def _complete_reference(plan: Plan, reference: Reference, tokens: int, check: Check) -> None:
     """A run that was extended reaches new rows, for which the starting weights are needed again."""
-    policy, _ = load_policy(
-        plan.source, plan.hardware, plan.longest_sequence, plan.recipe.train.seed
-    )
+    seed = plan.recipe.train.seed
+    policy = load_policy(plan.source, plan.hardware, plan.longest_sequence, seed)[0]
     with reusing_memory():
-        reference.fill(Scorer(policy, _sizes(plan, policy)[_MICRO_BATCH], check))
-    del policy, _
-    gc.collect()  # Its modules refer to themselves.
+        reference.fill(Scorer(policy, tokens, check))
+        del policy
+        release_memory()
 
 
-def _with_earlier_sizes(plan: Plan, earlier: Mapping[str, Any]) -> Plan:
-    """Sizes change rounding, so a resumed run keeps its own unless told otherwise."""
-    recipe = plan.recipe
-    if not earlier or earlier["hardware"]["device"] != recipe.device:
-        return plan
-    asked = {_MICRO_BATCH: recipe.train.micro_batch_tokens, _SLOTS: recipe.engine.slots}
-    kept = {key: size for key, size in earlier["choices"].items() if asked.get(key) == "auto"}
-    return replace(plan, recipe=with_settings(recipe, kept))
-
-
-def _sizes(plan: Plan, policy: Policy) -> dict[str, int]:
-    train, slots = plan.recipe.train, plan.recipe.engine.slots
-    tokens = train.micro_batch_tokens
-    if tokens == "auto":
-        tokens = auto_micro_batch_tokens(policy, train.gradient_checkpointing)
-        if isinstance(plan, OnlinePlan):
-            # A group that is split repeats its prompt, which should be at most half of the work.
-            tokens = max(tokens, plan.longest_sequence, 2 * plan.longest_row)
-    if not isinstance(plan, OnlinePlan):
-        return {_MICRO_BATCH: tokens}
-    slots = auto_slots(policy, plan.longest_sequence) if slots == "auto" else slots
-    return {_MICRO_BATCH: tokens, _SLOTS: slots}
+def _sizes(plan: Plan, earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuses a run that cannot fit."""
+    same_room = earlier and earlier["hardware"]["device"] == plan.recipe.device
+    same_room = (
+        same_room and earlier["recipe"]["train"].get("max_memory") == plan.recipe.train.max_memory
+    )
+    fitter = Fitter.of(plan, earlier["choices"] if same_room else None)
+    if not (fit := fitter.fit()).fits:
+        raise InputError("\n  ".join([too_large(plan, fit), *fitter.advice()]))
+    for warning in about_disk(plan, fitter.disk_bytes()) if not earlier else ():
+        log.warning(warning)
+    if fit.sizes[CHECKPOINTING] and plan.recipe.train.gradient_checkpointing == "auto":
+        log.info("To fit in %s, layers are recomputed in the backward pass.", gibibytes(fit.limit))
+    return fit.sizes
 
 
 @contextmanager

@@ -33,28 +33,44 @@ class CompiledAttention(torch.autograd.Function):
         tree: PrefixTree,
         options: Options,
         target: str,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         query = query.transpose(1, 2).contiguous()
         _, tokens, heads, dim = query.shape
         output = torch.empty_like(query)
         normalisers = torch.empty(math.ceil(tokens / _BLOCK), heads, _BLOCK, dtype=torch.float32)
-        ctx.save_for_backward(query, key, value, normalisers)
+        learns_sinks = sinks is not None and sinks.requires_grad
+        ctx.save_for_backward(query, key, value, normalisers, *([sinks, output] * learns_sinks))
+        sinks = torch.full((heads,), -math.inf) if sinks is None else sinks.float().contiguous()
         ctx.tree, ctx.target = tree, target
         ctx.sizes = tokens, heads, key.shape[1], dim, options.window or 0, options.scale
-        _run("tree_attention", ctx, (query, key, value, normalisers), output.data_ptr())
+        _run(
+            "tree_attention",
+            ctx,
+            (query, key, value, normalisers),
+            sinks.data_ptr(),
+            output.data_ptr(),
+        )
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, _, _ = saved = ctx.saved_tensors
+        query, key, value, normalisers, *for_sinks = ctx.saved_tensors
         # As few as keep every thread equally busy.
         parts = math.lcm(torch.get_num_threads(), key.shape[1]) // key.shape[1]
         d_output, d_query = d_output.contiguous(), torch.empty_like(query)
         d_states = torch.zeros(parts, 2, *key.shape, dtype=torch.float32)
         addresses = map(Tensor.data_ptr, (d_output, d_query, d_states))
-        _run("tree_attention_backward", ctx, saved, *addresses, parts)
+        _run("tree_attention_backward", ctx, (query, key, value, normalisers), *addresses, parts)
         d_key, d_value = d_states.sum(0).to(key.dtype)
-        return d_query.transpose(1, 2), d_key, d_value, None, None, None
+        d_sinks = _d_sinks(normalisers, d_output, *for_sinks) if for_sinks else None
+        return d_query.transpose(1, 2), d_key, d_value, None, None, None, d_sinks
+
+
+def _d_sinks(normalisers: Tensor, d_output: Tensor, sinks: Tensor, output: Tensor) -> Tensor:
+    """A sink takes its share of the softmax from all the keys alike, so it scales the output."""
+    shares = (sinks - normalisers.transpose(1, 2).flatten(0, 1)[: output.shape[1]]).exp()
+    return -(shares * (d_output[0].float() * output[0]).sum(-1)).sum(0).to(sinks.dtype)
 
 
 def _run(name: str, ctx: Any, saved: tuple[Tensor, ...], *arguments: int) -> None:

@@ -18,7 +18,8 @@ _SMALLEST_HEAD = 16
 
 
 def flex_serves(query: Tensor, options: Options) -> bool:
-    return query.is_cuda and not options.dropout and query.shape[-1] >= _SMALLEST_HEAD
+    usual = not options.dropout and options.sinks is None
+    return query.is_cuda and usual and query.shape[-1] >= _SMALLEST_HEAD
 
 
 def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> BlockMask:

@@ -20,6 +20,8 @@ class Options:
     """A query sees this many positions, its own included."""
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None
+    """For each head, one more score in the softmax, which has no value to go with it."""
 
 
 class Attend(Protocol):
@@ -41,12 +43,14 @@ def _attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or kwargs.get("s_aux") is not None:
-        raise NotImplementedError("its attention has sinks or a mask of its own")
+    if attention_mask is not None:
+        raise NotImplementedError("its attention has a mask of its own")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(module, query, key, value, Options(scale, sliding_window, softcap, dropout)), None
+    options = Options(scale, sliding_window, softcap, dropout, s_aux)
+    return attend(module, query, key, value, options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

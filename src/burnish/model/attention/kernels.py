@@ -14,7 +14,7 @@ def bias_from(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def flash_cpu_serves(query: Tensor, value: Tensor, options: Options) -> bool:
-    plain_softmax = options.softcap is None and not options.dropout
+    plain_softmax = options.softcap is None and not options.dropout and options.sinks is None
     return query.is_cpu and plain_softmax and query.shape[-1] == value.shape[-1]
 
 
@@ -40,5 +40,13 @@ def plain(
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + bias
     weights = F.dropout(scores.softmax(-1), options.dropout).to(value.dtype)
-    output = weights.view(*rows.shape[:3], -1) @ value
-    return output.view(batch, heads, tokens, -1), scores.detach().logsumexp(-1)
+    output = (weights.view(*rows.shape[:3], -1) @ value).view(batch, heads, tokens, -1)
+    if options.sinks is None:
+        return output, scores.detach().logsumexp(-1)
+    mass = scores.logsumexp(-1)
+    return output * beside_sinks(mass, options.sinks[:, None])[..., None].to(output.dtype), mass
+
+
+def beside_sinks(mass: Tensor, sinks: Tensor) -> Tensor:
+    """The share of the softmax that is left to the keys, given their scores' log-sum-exp."""
+    return (mass - sinks).sigmoid()

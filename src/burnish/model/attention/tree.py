@@ -40,7 +40,9 @@ class TreeAttention:
         if flex_serves(query, options) and len(self._tree) >= _FEWEST_TOKENS_FOR_FLEX:
             return flex(query, key, value, self._block_mask(options.window), options)
         if (target := self._products.native) and compiled_serves(query, value, options):
-            return CompiledAttention.apply(query, key, value, self._tree, options, target)
+            return CompiledAttention.apply(
+                query, key, value, self._tree, options, target, options.sinks
+            )
         dtype: torch.dtype = query.dtype
         query, key, value = map(self._products.operand, (query, key, value))
         attend = FlashTiles.apply if flash_cpu_serves(query, value, options) else plain_tiles

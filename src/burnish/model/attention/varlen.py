@@ -36,6 +36,7 @@ def varlen_serves(tree: PrefixTree, query: Tensor, value: Tensor, options: Optio
         query.is_cuda
         and query.dtype in (torch.float16, torch.bfloat16)
         and options.softcap is None
+        and options.sinks is None
         and not options.dropout
         and dim == value.shape[-1]
         and dim % 8 == 0

@@ -58,6 +58,7 @@ class ThinProduct:
 def step_attention_serves(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
     return (
         options.softcap is None
+        and options.sinks is None
         and query.shape[3] == value.shape[3]
         and query.shape[3] % ALIGNMENT == 0
         and query.dtype == key.dtype == value.dtype

@@ -13,7 +13,7 @@ from burnish.model.native.functions import RmsNorm, Rotate, SiluGate
 from burnish.model.native.library import ALIGNMENT
 
 # By name, since a look-alike may compute something else. Other models keep their own modules.
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 
 
 def fuse_layers(
@@ -32,14 +32,14 @@ def _fused_forward(module: Any, options: Mapping[nn.Module, Options], target: st
     name = type(module).__name__
     if not type(module).__module__.startswith("transformers.models."):
         return None
-    if name.removesuffix("RMSNorm") in _FAMILIES and len(module.weight) % ALIGNMENT == 0:
+    if name.removesuffix("RMSNorm") in FAMILIES and len(module.weight) % ALIGNMENT == 0:
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
         # Gemma stores each gain as its distance from 1.
         return partial(_norm, module.weight, int(name.startswith("Gemma")), eps, target)
-    if name.removesuffix("MLP") in _FAMILIES and module.intermediate_size % ALIGNMENT == 0:
+    if name.removesuffix("MLP") in FAMILIES and module.intermediate_size % ALIGNMENT == 0:
         silu = getattr(module.config, "hidden_act", None) == "silu" and "Gemma" not in name
         return partial(_gated, module, target) if silu else None
-    if name.removesuffix("Attention") in _FAMILIES and module.head_dim % (2 * ALIGNMENT) == 0:
+    if name.removesuffix("Attention") in FAMILIES and module.head_dim % (2 * ALIGNMENT) == 0:
         norms = getattr(module, "q_norm", None), getattr(module, "k_norm", None)
         return partial(_attention, module, norms, options[module], target)
     return None

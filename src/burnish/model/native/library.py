@@ -38,6 +38,7 @@ _TARGETS = {
 }
 # How many addresses and integers each kernel takes, and then how many doubles.
 _ARGUMENTS = {
+    "decode_mxfp4": (4, 0),
     "rms_norm": (6, 1),
     "rms_norm_backward": (9, 1),
     "rotate": (10, 0),
@@ -46,7 +47,7 @@ _ARGUMENTS = {
     "step_attention": (25, 1),
     "thin_product": (6, 0),
     "thin_product_in_pairs": (6, 0),
-    "tree_attention": (12, 1),
+    "tree_attention": (13, 1),
     "tree_attention_backward": (15, 1),
 }
 

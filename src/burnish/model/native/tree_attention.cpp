@@ -141,11 +141,12 @@ struct Block {
   }
 };
 
-// `normalisers` receives each query's log-sum-exp, as [blocks, heads, BLOCK].
+// `normalisers` receives each query's log-sum-exp, as [blocks, heads, BLOCK]. It includes the
+// head's sink, which is minus infinity where there is none, so the gradient needs nothing more.
 template <class T>
 void tree_attention(const T* query, const float* keys, const float* values, const i64* reach,
-                    const i64* positions, float* normalisers, T* output, i64 tokens, i64 heads,
-                    i64 key_heads, i64 dim, i64 window, double scale) {
+                    const i64* positions, float* normalisers, const float* sinks, T* output,
+                    i64 tokens, i64 heads, i64 key_heads, i64 dim, i64 window, double scale) {
   Tree tree{keys, values, reach, positions, tokens, heads, key_heads, dim, window, float(scale)};
   i64 group = heads / key_heads;
 #pragma omp parallel for schedule(dynamic)
@@ -157,9 +158,10 @@ void tree_attention(const T* query, const float* keys, const float* values, cons
       block.score(query, head);
       Pair *scores = block.scores.data(), inverse;
       for (int h = 0; h < 2; h++) {
-        Vec most = scores[0].half[h], total = {};
-        for (i64 j = 1; j < block.count; j++)
+        Vec most = Vec{} + sinks[head];
+        for (i64 j = 0; j < block.count; j++)
           most = scores[j].half[h] > most ? scores[j].half[h] : most;
+        Vec total = exp(sinks[head] - most);
         for (i64 j = 0; j < block.count; j++)
           total += scores[j].half[h] = exp(scores[j].half[h] - most);
         inverse.half[h] = 1 / total;

@@ -77,7 +77,8 @@ def _inputs(written: Written, data: Mapping[str, Any]) -> Iterator[str]:
         "add_generation_prompt": not written.is_reward_model,
         **data.get("template_args", {}),
     }
-    yield f"messages = {[{'role': role, 'content': text} for role, text in turns.items() if text]!r}"
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text]
+    yield f"messages = {messages!r}"
     listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     yield f'inputs = tokenizer.apply_chat_template(messages, {listed}, return_tensors="pt")'
 

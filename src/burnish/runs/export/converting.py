@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,9 +17,10 @@ from burnish.model.adapters import merged
 from burnish.model.configuring import context_length
 from burnish.model.loading import load_plain
 from burnish.model.locating import reading_model
-from burnish.model.process import without_progress_bars
-from burnish.model.saving import save_whole
+from burnish.model.process import release_memory, without_progress_bars
+from burnish.model.saving import save_description, save_whole
 from burnish.runs.checkpoints import TRAINING_STATE
+from burnish.runs.export.sharding import write_expanded
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +60,32 @@ def convert(
             raise InputError("dtype: an adapter is exported as it is. Merge it, or leave this out.")
         if merge and source.adapter is None:
             log.info("The model has no adapter, so there is nothing to merge.")
+        if quantize and source.stores_mxfp4:
+            raise InputError(
+                "quantize: this model's experts are in four bits already. Leave it out."
+            )
         model, probe = load_plain(source), _probe(source)
         trained, untuned = _outputs(model, probe), _outputs_without_adapter(model, source, probe)
         if as_adapter:
-            del model
             form, rounding = "adapter", "exact"
             _copy_adapter(source, folder)
-            reloaded = load_plain(open_trained(str(folder), trust_remote_code=trust_remote_code))
         else:
             # A merge is exact only in fp32: half precision rounds a small adapter away.
             exact = torch.float32 if source.adapter else source.trained_dtype
             chosen = _DTYPES[dtype] if dtype else source.trained_dtype if quantize else exact
             form = _describe(source, chosen, quantize)
             rounding = quantize or ("exact" if chosen in (exact, torch.float32) else "half")
-            _write_whole(
-                merged(model) if source.adapter else model, source, chosen, quantize, folder
+            _write_whole(model, source, chosen, quantize, folder)
+        del model
+        release_memory()
+        if as_adapter or source.stores_mxfp4:
+            written = open_trained(str(folder), trust_remote_code=trust_remote_code)
+            # Held as the original was, expanded experts are read from disk one at a time.
+            held = written.settings.model_copy(
+                update={"quantization": source.settings.quantization}
             )
-            del model
+            reloaded = load_plain(replace(written, settings=held))
+        else:
             reloaded = _reload(source, folder, "auto" if quantize else torch.float32)
         error = _judge(_outputs(reloaded, probe), trained, untuned, rounding)
     base = source.base.name if source.adapter and source.base.commit else None
@@ -99,6 +109,10 @@ def _copy_adapter(source: ModelSource, folder: Path) -> None:
 def _write_whole(
     model: Any, source: ModelSource, dtype: torch.dtype, quantize: str | None, folder: Path
 ) -> None:
+    if source.stores_mxfp4:
+        save_description(write_expanded(model, dtype, folder), dtype, source, folder)
+        return
+    model = merged(model) if source.adapter else model
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     if not quantize:

@@ -1,0 +1,155 @@
+"""Predicted against measured peak memory: python -m benchmarks.memory [CASE ...]
+
+The gpt-oss case writes 14 GB of random weights to the temporary folder, and then deletes them.
+"""
+
+import json
+import resource
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import burnish
+from benchmarks.workloads import MODEL, WORKLOADS, NeverTies
+
+_LORA = "model.lora.rank=8"
+# Each is a method, a workload whose rows it takes or a document's length, and settings.
+CASES: dict[str, tuple[str, str | int, list[str]]] = {
+    "sft-lora-bf16": ("sft", "sft", [_LORA, "precision=bf16"]),
+    "sft-full-fp32": ("sft", "sft", ["precision=fp32"]),
+    "sft-4k-checkpointed": (
+        "sft",
+        4096,
+        ["precision=bf16-pure", "train.gradient_checkpointing=true"],
+    ),
+    "dpo-lora-bf16": ("dpo", "dpo", [_LORA, "precision=bf16"]),
+    "reward-full-bf16": ("reward", "dpo", ["precision=bf16"]),
+    "grpo-full-bf16": ("grpo", "addition", ["precision=bf16", "sampling.max_new_tokens=32"]),
+    "gpt2-1k-fp32": ("sft", 1024, ["model.name=openai-community/gpt2", "precision=fp32"]),
+    "360m-qlora-2k": (
+        "sft",
+        2048,
+        [
+            _LORA,
+            "model.name=HuggingFaceTB/SmolLM2-360M-Instruct",
+            "model.quantization=nf4",
+            "precision=bf16",
+        ],
+    ),
+    "gpt-oss-20b": ("sft", 1024, []),
+}
+_CHECKPOINT_BYTES = 15 * 10**9
+
+
+def recipe_of(case: str, folder: Path) -> burnish.Recipe:
+    method, rows, settings = CASES[case]
+    common = ["train.steps=2", "device=cpu", f"output={folder / 'run'}", *settings]
+    if isinstance(rows, int):
+        text = " ".join(row["completion"][0]["content"] for row in WORKLOADS["sft"].rows())
+        (folder / "rows.json").write_text(json.dumps({"text": text}))
+        common += [
+            f"data.train={folder / 'rows.json'}",
+            f"train.max_length={rows}",
+            "train.batch_size=1",
+        ]
+    if case == "gpt-oss-20b":
+        alone = [
+            "data.eval_ratio=0",
+            "data.test_ratio=0",
+            "data.columns={}",
+            "eval={}",
+            "showcase={}",
+            "sampling={}",
+        ]
+        return burnish.load_recipe(
+            "gpt-oss-20b-reasoning", [f"model.name={folder / 'model'}", *alone, *common]
+        )
+    recipe: dict[str, Any] = {"model": {"name": MODEL}, "method": {"name": method}}
+    if isinstance(rows, str):
+        recipe |= {"data": {"train": WORKLOADS[rows].rows()}, "train": {"batch_size": 4}}
+    return burnish.load_recipe(
+        recipe | ({"reward": NeverTies()} if method == "grpo" else {}), common
+    )
+
+
+def train(case: str, folder: Path) -> None:
+    """In a process of its own. Its last line of output is what it measured."""
+    routed = _watch_routers() if case == "gpt-oss-20b" else {}
+    result = burnish.train(recipe_of(case, folder))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    if case == "gpt-oss-20b":
+        _report_gpt_oss(result, routed)
+    print(peak)
+
+
+def _watch_routers() -> dict[Any, set[int]]:
+    import torch
+
+    routed: dict[Any, set[int]] = defaultdict(set)
+
+    def note(module: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if module.training and type(module).__name__.endswith("Router"):
+            routed[module].update(output[2].flatten().tolist())
+
+    torch.nn.modules.module.register_module_forward_hook(note)
+    return routed
+
+
+def _report_gpt_oss(result: burnish.RunResult, routed: dict[Any, set[int]]) -> None:
+    from safetensors.torch import load_file
+
+    adapter = load_file(result.model / "adapter_model.safetensors")
+    ups = {name: weight for name, weight in adapter.items() if "lora_B" in name}
+    parts = [
+        p
+        for name, w in ups.items()
+        for p in (w.view(len(w), -1, 32).unbind(2) if "experts" in name else [w])
+    ]
+    for line in result.metrics:
+        print("Step {step}: {tokens} tokens, loss {loss}, {seconds:.0f} s".format(**line))
+    print(f"Experts routed to: {sum(map(len, routed.values()))} of {32 * len(routed)}")
+    print(f"Adapters that left zero: {sum(bool(part.any()) for part in parts)} of {len(parts)}")
+    print(f"Adapter parameters: {sum(weight.numel() for weight in adapter.values()):,}")
+
+
+def _write_gpt_oss(folder: Path) -> None:
+    from transformers import AutoTokenizer
+
+    from benchmarks.gpt_oss_checkpoint import write_checkpoint
+
+    if shutil.disk_usage(folder).free < _CHECKPOINT_BYTES:
+        sys.exit(f"The gpt-oss case needs 15 GB in {folder.parent}. Point TMPDIR elsewhere.")
+    write_checkpoint(folder / "model", AutoTokenizer.from_pretrained(MODEL))
+
+
+def main(cases: list[str]) -> None:
+    if unknown := set(cases) - set(CASES):
+        sys.exit(f"No case {min(unknown)!r}. Choose from: {', '.join(CASES)}.")
+    print("| Case | Predicted, GiB | Measured, GiB | Error |\n|---|---|---|---|")
+    for case in cases or CASES:
+        with TemporaryDirectory() as name:
+            if case == "gpt-oss-20b":
+                _write_gpt_oss(Path(name))
+            predicted = burnish.plan(recipe_of(case, Path(name))).peak_bytes
+            command = [sys.executable, "-m", "benchmarks.memory", "--train", case, name]
+            *notes, peak = subprocess.check_output(command, text=True).splitlines()
+        error = predicted / int(peak) - 1
+        print(
+            f"| {case} | {predicted / 2**30:.2f} | {int(peak) / 2**30:.2f} | {error:+.0%} |",
+            *notes,
+            sep="\n",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--train"]:
+        train(sys.argv[2], Path(sys.argv[3]))
+    else:
+        main(sys.argv[1:])

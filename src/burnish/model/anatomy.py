@@ -1,0 +1,108 @@
+"""A model's sizes, from its config alone: it is built without any memory for its weights."""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from burnish.errors import InputError
+from burnish.model.experts.balance import routers
+from burnish.model.linear import is_linear
+from burnish.model.locating import reading_model
+from burnish.model.native.layers import FAMILIES
+from burnish.model.source import ModelSource
+from burnish.model.targets import expert_weights, matches, target_modules, target_parameters
+from burnish.recipe.model import Lora
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    parameters: int
+    trainable: int
+    adapter: int
+    """Parameters that are added to the model's own."""
+    linear: int
+    """Those in linear layers other than the head."""
+    experts: int
+    largest: int
+    """Those in the largest tensor that is not the experts'."""
+    head: int
+    """Outputs of the head."""
+    layers: int
+    width: int
+    query_width: int
+    key_width: int
+    heads: int
+    inner: int
+    """The feed-forward width that one token passes through, over all of its experts."""
+    experts_per_token: int
+    expert_matrix: int
+    """Parameters in one expert's larger matrix."""
+    gated: bool
+    fusable: bool
+    """Whether the native kernels know its layers."""
+    stored_bytes: int
+    """For each weight in its files."""
+
+
+def measure(source: ModelSource) -> Anatomy:
+    """Also refuses the settings that name parts which the model does not have."""
+    settings, config = source.settings, source.config.get_text_config()
+    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
+    with reading_model(settings.name), torch.device("meta"):
+        model = kind.from_config(
+            copy.deepcopy(source.config), trust_remote_code=settings.trust_remote_code
+        )
+    if settings.router_loss and not routers(model):
+        raise InputError("model.router_loss: this model has no router that Burnish knows.")
+    experts, head = list(expert_weights(model).values()), model.get_output_embeddings()
+    total = sum(parameter.numel() for parameter in model.parameters())
+    adapter = _adapter_size(model, source, settings.lora) if settings.lora else 0
+    width = model.get_input_embeddings().weight.shape[1]
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or width // heads
+    routed = getattr(config, "num_experts_per_tok", 1) if experts else 0
+    inner = getattr(config, "intermediate_size", None)
+    return Anatomy(
+        parameters=total,
+        trainable=adapter or total,
+        adapter=adapter,
+        linear=sum(m.weight.numel() for m in model.modules() if is_linear(m) and m is not head),
+        experts=sum(weight.numel() for weight in experts),
+        largest=max(p.numel() for p in model.parameters() if p.ndim < 3),
+        head=1 if source.scalar else source.vocabulary,
+        layers=getattr(config, "num_hidden_layers", 1),
+        width=width,
+        query_width=heads * head_dim,
+        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_dim,
+        heads=heads,
+        inner=routed * experts[1][0].numel() // width
+        if experts
+        else inner
+        if isinstance(inner, int)
+        else 4 * width,
+        experts_per_token=routed,
+        expert_matrix=experts[0][0].numel() if experts else 0,
+        gated=any(name.endswith("gate_proj") for name, _ in model.named_modules()),
+        fusable=type(model).__name__.partition("For")[0] in FAMILIES,
+        stored_bytes=(source.config.dtype or torch.float32).itemsize,
+    )
+
+
+def _adapter_size(model: Any, source: ModelSource, lora: Lora) -> int:
+    # A stored adapter may name its layers by a pattern, and is not the recipe's to correct.
+    modules = lora.target_modules if source.adapter else target_modules(model, lora)
+    parameters = lora.target_parameters if source.adapter else target_parameters(model, lora)
+
+    def is_target(name: str) -> bool:
+        by_pattern = source.adapter and any(re.fullmatch(target, name) for target in modules)
+        return matches(name, modules) or bool(by_pattern)
+
+    layers = (m for name, m in model.named_modules() if is_target(name))
+    sides = sum(sum(m.weight.shape) for m in layers if is_linear(m) or isinstance(m, nn.Embedding))
+    stacks = (w for name, w in expert_weights(model).items() if matches(name, parameters))
+    return max(1, lora.rank * (sides + sum(len(w) * sum(w.shape[1:]) for w in stacks)))

@@ -1,0 +1,1 @@
+"""Mixtures of experts: packed weights, adapters on them, and the router's balance."""

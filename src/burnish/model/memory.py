@@ -1,0 +1,124 @@
+"""Memory arithmetic: what a process holds at its peak. docs/memory.md gives its accuracy."""
+
+from dataclasses import dataclass
+
+from burnish.model.anatomy import Anatomy
+from burnish.model.hardware import Hardware
+from burnish.model.policy import CHUNK_LOGITS
+
+_BYTES_PER_WEIGHT = {"nf4": 0.516, "mxfp4": 4.25 / 8}
+# Python with torch and transformers, a tokenizer and compiled kernels; or a GPU's context.
+_RUNTIME_BYTES = {"cpu": 720 * 10**6, "mps": 720 * 10**6, "cuda": 800 * 10**6}
+# Freed blocks are kept for reuse, and later tensors do not fill them exactly.
+_FRAGMENTATION = 1.25
+_ATTENTION_TILE = 256
+
+
+@dataclass(frozen=True)
+class Work:
+    tokens: int
+    """In the largest micro-batch."""
+    longest: int
+    """Tokens in the longest sequence."""
+    checkpointing: bool
+    slots: int = 0
+    """Responses that are sampled at a time."""
+    cached_tokens: int = 0
+    """In the sampler's cache."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    anatomy: Anatomy
+    hardware: Hardware
+    quantization: str
+
+    def parts(self, work: Work) -> dict[str, int]:
+        """Of `activations`, `cache` and `loading`, only the largest is held at the peak."""
+        masters = 4 * (self.hardware.precision in ("bf16", "fp16"))
+        return {
+            "runtime": _RUNTIME_BYTES[self.hardware.device.type],
+            "weights": self.weights,
+            "gradients": 4 * self.anatomy.trainable,
+            "optimizer": (8 + masters) * self.anatomy.trainable,
+            "activations": int(_FRAGMENTATION * self._activations(work)),
+            "cache": self._cache(work),
+            "loading": self._loading,
+        }
+
+    @property
+    def weights(self) -> int:
+        model = self.anatomy
+        packed = {"nf4": model.linear, "mxfp4": model.experts}.get(self.quantization, 0)
+        plain = model.parameters - packed + model.adapter
+        return int(packed * _BYTES_PER_WEIGHT.get(self.quantization, 0) + plain * self._size)
+
+    @property
+    def saved_model(self) -> int:
+        return self.anatomy.trainable * (2 if self.hardware.precision == "bf16-pure" else 4)
+
+    def token_bytes(self, checkpointing: bool) -> int:
+        """What one token leaves behind for the backward pass."""
+        model, layer = self.anatomy, self._layer_bytes
+        if checkpointing:  # Each layer's input, and one layer's activations with their gradients.
+            return model.layers * model.width * self._size + 2 * layer
+        return model.layers * layer
+
+    def slot_bytes(self, tokens: int) -> int:
+        return tokens * self.anatomy.layers * 2 * self.anatomy.key_width * self._size
+
+    @property
+    def _size(self) -> int:
+        return self.hardware.dtype.itemsize
+
+    @property
+    def _layer_bytes(self) -> int:
+        model = self.anatomy
+        attention = 2 * model.query_width + 2 * model.key_width
+        if model.experts:
+            elements = 6 * model.width + 2 * model.experts_per_token * model.width + 6 * model.inner
+        elif self.hardware.products.native and model.fusable:
+            elements = 4 * model.width + 3 * model.inner
+        else:  # Norms keep fp32 copies, and the activation function its intermediate results.
+            elements = 8 * model.width + model.inner * (4 if model.gated else 5)
+        return (attention + elements) * self._size
+
+    def _activations(self, work: Work) -> int:
+        model, device = self.anatomy, self.hardware.device.type
+        # A chunk's logits in the model's dtype and in fp32, and their gradient.
+        logits = min(work.tokens * model.head, CHUNK_LOGITS[device]) * (4 + 2 * self._size)
+        decoded = {"mxfp4": model.expert_matrix, "nf4": model.linear // model.layers // 3}
+        working = decoded.get(self.quantization, 0) * 2 * self._size
+        if self.hardware.products.widen:
+            working += 4 * model.largest
+        if not self.hardware.products.native and (model.experts or device == "mps"):
+            working += 3 * 4 * model.heads * _ATTENTION_TILE * work.longest
+        return work.tokens * self.token_bytes(work.checkpointing) + logits + working
+
+    def _cache(self, work: Work) -> int:
+        """With the sampler's rearranged copies of the linear layers, and its logits."""
+        if not work.slots:
+            return 0
+        model = self.anatomy
+        copies = 0 if self.quantization == "nf4" else model.linear
+        if self.hardware.products.native == "AVX512":
+            copies = 0  # Its kernel reads the weights where they are.
+        elif self.hardware.products.prepack:
+            copies += model.head * model.width
+        logits = 4 * 4 * work.slots * model.head
+        return self.slot_bytes(work.cached_tokens) + copies * self._size + logits
+
+    @property
+    def _loading(self) -> int:
+        """On a CPU, weights are copied out of their file while that is still mapped."""
+        model = self.anatomy
+        if self.hardware.device.type == "cuda":
+            return 0
+        if self.quantization == "mxfp4":
+            return model.largest * self._size
+        return model.parameters * model.stored_bytes if model.adapter else 0
+
+
+def peak_bytes(parts: dict[str, int]) -> int:
+    taking_turns = [parts[name] for name in ("activations", "cache", "loading")]
+    return sum(parts.values()) - sum(taking_turns) + max(taking_turns)

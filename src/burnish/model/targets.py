@@ -1,0 +1,68 @@
+"""Which of a model's layers and experts an adapter is to reach."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from burnish.errors import InputError, did_you_mean
+from burnish.model.experts.routed import PROJECTIONS, is_experts
+from burnish.recipe.model import Lora
+
+_ALL_LINEAR = "all-linear"
+
+
+def expert_weights(model: Any) -> dict[str, nn.Parameter]:
+    modules = ((place, module) for place, module in model.named_modules() if is_experts(module))
+    return {f"{place}.{name}": getattr(m, name) for place, m in modules for name in PROJECTIONS}
+
+
+def target_parameters(model: Any, lora: Lora) -> list[str]:
+    """PEFT only warns of a target that matches nothing, and the experts then stay frozen."""
+    names = list(expert_weights(model))
+    for target in lora.target_parameters:
+        if not any(matches(name, [target]) for name in names):
+            hint = f"The last is {names[-1]}; give any end of such a name." if names else ""
+            raise InputError(
+                f"model.lora.target_parameters: there is no experts' weight called {target!r}. "
+                + (hint or "It has no experts.")
+            )
+    return sorted(lora.target_parameters)
+
+
+def target_modules(model: Any, lora: Lora) -> list[str]:
+    heads = model.get_output_embeddings(), getattr(model, "score", None)
+    kinds = nn.Linear | Conv1D | nn.Embedding
+    modules = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
+    linear = {
+        name.rpartition(".")[2]
+        for name, module in modules.items()
+        if not isinstance(module, nn.Embedding) and module not in heads
+    }
+    targets = set(lora.target_modules) - {_ALL_LINEAR}
+    for target in sorted(targets):
+        if not any(matches(name, [target]) for name in modules):
+            choices = {_ALL_LINEAR, *(name.rpartition(".")[2] for name in modules)}
+            experts = " Experts go in target_parameters." if expert_weights(model) else ""
+            raise InputError(
+                f"model.lora.target_modules: the model has no layer called {target!r}. "
+                f"{did_you_mean(target, choices)}{experts}"
+            )
+    return sorted(targets | linear if _ALL_LINEAR in lora.target_modules else targets)
+
+
+def matches(name: str, targets: list[str]) -> bool:
+    return any(name == target or name.endswith(f".{target}") for target in targets)
+
+
+def check_same_layers(model: Any, lora: Lora, stored: Any) -> None:
+    own = stored.target_modules or []
+    own = [own] if isinstance(own, str) else sorted(own)
+    if sorted(lora.target_modules) == own:
+        return
+    wanted = target_modules(model, lora)
+    if any(matches(name, wanted) != matches(name, own) for name, _ in model.named_modules()):
+        raise InputError(
+            f"model.lora.target_modules: the adapter that training continues has {own}. "
+            "Remove the setting."
+        )

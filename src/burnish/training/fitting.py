@@ -1,0 +1,196 @@
+"""Choose the sizes that a recipe leaves open so that the run fits, or say what would help."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from burnish.console import gibibytes
+from burnish.evaluation.showcase import SHOWCASE_SLOTS
+from burnish.model.anatomy import measure
+from burnish.model.memory import Footprint, Work, peak_bytes
+from burnish.recipe.model import Lora
+from burnish.training.plan import OnlinePlan, Plan
+
+MICRO_BATCH, CHECKPOINTING, SLOTS = (
+    "train.micro_batch_tokens",
+    "train.gradient_checkpointing",
+    "engine.slots",
+)
+
+_MOST_SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}
+_MOST_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
+# On a CPU, products reach their peak at a few hundred rows, and more only costs memory.
+_CPU_ACTIVATION_BYTES, _EFFICIENT_TOKENS = 6 * 10**8, 512
+# Automatic choices leave this much of the limit for the prediction's own error.
+_MARGIN = 0.1
+_SUGGESTED_RANK = 16
+
+
+@dataclass(frozen=True)
+class Fit:
+    sizes: dict[str, Any]
+    """The settings, by their keys, with no auto left."""
+    parts: dict[str, int]
+    limit: int
+
+    @property
+    def peak(self) -> int:
+        return peak_bytes(self.parts)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= self.limit
+
+
+@dataclass(frozen=True)
+class Fitter:
+    plan: Plan
+    footprint: Footprint
+    asked: Mapping[str, Any]
+    longest: int
+    """Tokens in the longest sequence."""
+    largest: int
+    """Tokens in the largest episode, which is never split."""
+
+    @classmethod
+    def of(cls, plan: Plan, earlier: Mapping[str, Any] | None = None) -> "Fitter":
+        """`earlier` holds a resumed run's choices. Sizes change rounding, so it keeps them."""
+        recipe, source = plan.recipe, plan.source
+        asked = {
+            MICRO_BATCH: recipe.train.micro_batch_tokens,
+            CHECKPOINTING: recipe.train.gradient_checkpointing,
+        }
+        largest = max(int(part.facts["tokens"].max()) for part in plan.data.values())
+        if isinstance(plan, OnlinePlan):
+            asked[SLOTS], largest = recipe.engine.slots, plan.longest_sequence
+        asked = {key: (earlier or {}).get(key, v) if v == "auto" else v for key, v in asked.items()}
+        quantization = source.settings.quantization if source.settings.lora else "none"
+        footprint = Footprint(measure(source), plan.hardware, quantization)
+        return cls(plan, footprint, asked, plan.longest_sequence, largest)
+
+    def fit(self) -> Fit:
+        """The fastest choice that fits, or else the smallest."""
+        for sizes in self._candidates():
+            fit = self._predict(sizes)
+            if fit.peak <= (1 - _MARGIN) * fit.limit:
+                break
+        return fit
+
+    def advice(self) -> list[str]:
+        """Changes that together make the run fit, or come nearest, with the peak after each."""
+        fitter, peak = self, self.fit().peak
+        steps: list[str] = []
+        while not fitter.fit().fits:
+            helping = (
+                (text, other) for text, other in fitter._changes() if other.fit().peak < 0.98 * peak
+            )
+            if (found := next(helping, None)) is None:
+                return [*steps, "Use a smaller model, or a device with more memory."]
+            text, fitter = found
+            peak = fitter.fit().peak
+            steps.append(f"Set {text}, which leaves {gibibytes(peak)}.")
+        return steps
+
+    def disk_bytes(self) -> int:
+        """The most that checkpoints and the result take: an old one goes only after a new one."""
+        train, saved = self.plan.recipe.train, self.footprint.saved_model
+        written = math.ceil(self.plan.steps / train.save_every)
+        if self.plan.recipe.eval.best:
+            written += self.plan.steps // (self.plan.eval_every or self.plan.steps)
+        kept = written if train.keep_checkpoints == "all" else train.keep_checkpoints + 1
+        kept = min(written, kept + bool(self.plan.recipe.eval.best))
+        return kept * (saved + 8 * self.footprint.anatomy.trainable) + saved
+
+    def _candidates(self) -> Iterator[dict[str, Any]]:
+        """From the fastest to the smallest. Tiny micro-batches are slower than recomputing."""
+        asked = self.asked
+        switches = (False, True) if asked[CHECKPOINTING] == "auto" else (asked[CHECKPOINTING],)
+        for checkpointing in switches:
+            fewest = _EFFICIENT_TOKENS if checkpointing != switches[-1] else 1
+            budgets = _halving(self._fastest_tokens(checkpointing), fewest)
+            for tokens in budgets if asked[MICRO_BATCH] == "auto" else [asked[MICRO_BATCH]]:
+                sizes = {MICRO_BATCH: tokens, CHECKPOINTING: checkpointing}
+                yield sizes | {SLOTS: self._slots(sizes)} if SLOTS in asked else sizes
+
+    def _fastest_tokens(self, checkpointing: bool) -> int:
+        device = self.plan.hardware.device.type
+        tokens = _MOST_TOKENS[device]
+        # Experts are read, or decoded, once for each micro-batch, so those should be few.
+        if device == "cpu" and not self.footprint.anatomy.experts:
+            cheap = _CPU_ACTIVATION_BYTES // self.footprint.token_bytes(checkpointing)
+            tokens = min(tokens, max(cheap, _EFFICIENT_TOKENS))
+        if isinstance(self.plan, OnlinePlan):
+            # A group that is split repeats its prompt, which should be at most half of the work.
+            tokens = max(tokens, self.longest, 2 * self.plan.longest_row)
+        return tokens
+
+    def _slots(self, sizes: Mapping[str, Any]) -> int:
+        if self.asked[SLOTS] != "auto":
+            return self.asked[SLOTS]
+        for slots in _halving(_MOST_SLOTS[self.plan.hardware.device.type], 1):
+            fit = self._predict({**sizes, SLOTS: slots})
+            if (
+                fit.peak <= (1 - _MARGIN) * fit.limit
+                or fit.parts["cache"] <= fit.parts["activations"]
+            ):
+                break
+        return slots
+
+    def _predict(self, sizes: dict[str, Any]) -> Fit:
+        plan, train = self.plan, self.plan.recipe.train
+        in_a_step = train.batch_size * float(plan.data["train"].facts["tokens"].mean())
+        slots = cached = 0
+        if isinstance(plan, OnlinePlan):
+            group, new_tokens = plan.method.group_size, plan.sampling.max_new_tokens
+            in_a_step += train.batch_size * group * new_tokens
+            held_out = (
+                max(len(part) for role, part in plan.data.items() if role != "train")
+                if len(plan.data) > 1
+                else 0
+            )
+            slots = min(
+                sizes[SLOTS], max(train.batch_size * group, held_out * plan.recipe.eval.samples)
+            )
+            prompts = slots if held_out else min(slots, 2 * math.ceil(slots / group))
+            cached = slots * new_tokens + prompts * plan.longest_row
+        elif (shown := plan.recipe.showcase).prompts:
+            slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
+            cached = slots * int(plan.recipe.sampling.max_new_tokens)
+        tokens = max(self.largest, min(sizes[MICRO_BATCH], math.ceil(in_a_step)))
+        work = Work(tokens, self.longest, sizes[CHECKPOINTING], slots, cached)
+        others = {"reference": 0, "critic": 0, "teacher": 0, "rewards": plan.rewards.memory_bytes}
+        limit = int(train.max_memory or plan.hardware.memory_bytes)
+        return Fit(sizes, self.footprint.parts(work) | others, limit)
+
+    def _changes(self) -> Iterator[tuple[str, "Fitter"]]:
+        """From those that leave the result as it is to those that change it most."""
+        footprint, source = self.footprint, self.plan.source
+        for key in (key for key, value in self.asked.items() if value != "auto"):
+            yield f"{key}=auto", replace(self, asked={**self.asked, key: "auto"})
+
+        def changed(**fields: Any) -> Fitter:
+            return replace(self, footprint=replace(footprint, **fields))
+
+        if source.stores_mxfp4 and footprint.anatomy.adapter:
+            yield "model.quantization=mxfp4", changed(quantization="mxfp4")
+        if footprint.hardware.precision == "fp32":
+            yield "precision=bf16", changed(hardware=replace(footprint.hardware, precision="bf16"))
+        if not footprint.anatomy.adapter:
+            settings = source.settings.model_copy(update={"lora": Lora(rank=_SUGGESTED_RANK)})
+            anatomy = measure(replace(source, settings=settings, adapter=None))
+            quantization = "mxfp4" if source.stores_mxfp4 else "none"
+            yield (
+                f"model.lora.rank={_SUGGESTED_RANK}",
+                changed(anatomy=anatomy, quantization=quantization),
+            )
+        elif not source.stores_mxfp4:
+            yield "model.quantization=nf4", changed(quantization="nf4")
+        if (half := self.longest // 2) >= _EFFICIENT_TOKENS and not isinstance(
+            self.plan, OnlinePlan
+        ):
+            yield f"train.max_length={half}", replace(self, longest=half, largest=self.largest // 2)
+
+
+def _halving(start: int, fewest: int) -> list[int]:
+    return [start >> n for n in range(start.bit_length()) if n == 0 or start >> n >= fewest]
