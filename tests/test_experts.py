@@ -256,3 +256,11 @@ def test_the_bundled_recipe_trains_harmony_and_shows_each_language(tmp_path):
     )
     shown = lines(result.output / "showcase.jsonl")
     assert len({line["system"] for line in shown}) == 10 and shown[2]["system"].endswith("French")
+
+
+def test_all_linear_leaves_the_experts_alone_beside_a_dense_layer(offline, tmp_path):
+    model = tiny.save_model(tmp_path / "mixed", "qwen3_moe", mlp_only_layers=[0])
+    folder = burnish.train(offline(), [f"model.name={model}", "model.lora.dropout=0.1"]).model
+    names = " ".join(load_file(folder / "adapter_model.safetensors"))
+    assert "0.mlp.gate_proj" in names and "experts" not in names
+    assert burnish.export("run", "out", merge=True).logit_error < 1e-5

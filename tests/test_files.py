@@ -38,6 +38,8 @@ VARIANTS = {
     "windows.jsonl": JSONL.encode("cp1252"),
     "numbers.jsonl": JSONL.replace('"4.50"', "4.50").replace('"12"', "12").encode(),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "pasted.jsonl": f"```jsonl\n# Three rows\n{JSONL}```\n".encode(),
+    "pasted.csv": f"```csv\n{table()}```\n".encode(),
     "lines.json": JSONL.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),

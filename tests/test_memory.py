@@ -155,3 +155,10 @@ def test_running_out_of_memory_samples_the_same_with_fewer_slots(model_folder, m
     expected = tokens()
     monkeypatch.setattr(Policy, "logits", cramped)
     assert tokens() == expected and sampler.slots == 2
+
+
+def test_a_size_set_back_to_auto_is_chosen_anew_and_a_showcase_may_be_added(offline):
+    burnish.train(offline(), ["train.micro_batch_tokens=7"])
+    burnish.train(offline(), ["showcase.prompts=[hi]", "sampling.max_new_tokens=2"])
+    assert burnish.load_recipe("run/recipe.yaml").train.micro_batch_tokens > 7
+    assert json.loads(Path("run/showcase.jsonl").read_text())["prompt"] == "hi"

@@ -219,13 +219,20 @@ def test_both_sides_of_a_pair_share_their_prompt_when_a_space_merges():
 @pytest.mark.parametrize(
     ("chosen", "rejected", "expected"),
     [
-        ("cat ", "dog", ["<s>⟦cat </s>⟧", "<s>⟦dog</s>⟧"]),
         ("It is grey", "It is green", ["<s>It is⟦ grey</s>⟧", "<s>It is⟦ green</s>⟧"]),
         ("a b", "a b c", ["<s>a⟦ b</s>⟧", "<s>a⟦ b c</s>⟧"]),
     ],
 )
 def test_an_implicit_prompt_leaves_both_replies_whole(chosen, rejected, expected):
     assert trained([{"chosen": chosen, "rejected": rejected}], method="dpo") == expected
+
+
+def test_a_pair_without_any_prompt_is_refused():
+    with pytest.raises(InputError, match="row 1: there is no prompt"):
+        load([{"chosen": "cat ", "rejected": "dog"}], "dpo")
+    pair = {"chosen": "It is a", "rejected": "It is b"}
+    with pytest.raises(InputError, match="row 2: 'prompt' is empty or missing"):
+        load([pair | {"prompt": "What?"}, pair], "dpo")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "smollm2"])

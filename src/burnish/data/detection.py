@@ -100,8 +100,10 @@ class Reader:
     def _has_lost_a_column(
         self, row: Mapping[str, Any], form: _Format, columns: dict[str, str]
     ) -> bool:
-        """Then it is a fault to report, though `text` could pass for a document or a prompt."""
+        """Then it is a fault to report, though what is left could pass for another format."""
         assert self._last is not None
+        if form is _PAIRS and "prompt" in self._last[1].keys() - columns.keys():
+            return "messages" not in columns
         earlier = self._last[1].values()
         newly_text = "text" in {*map(plain_name, {*columns.values()} - {*earlier})}
         return (form is _DOCUMENT or newly_text) and first_present(row, earlier) is not None

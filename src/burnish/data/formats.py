@@ -122,6 +122,8 @@ def read_pair(fields: Fields) -> list[Example]:
     chosen, rejected = (as_text(*side) for side in sides)
     # The prompt ends at a word's end, so that the replies' first words stay whole.
     prompt = re.sub(r"\s*\S*\Z", "", chosen[: shared_length(chosen, rejected)], count=1)
+    if not prompt:
+        raise BadRow("there is no prompt: no such column, and the two texts begin differently")
     return [Pair(Text(prompt, chosen[len(prompt) :]), Text(prompt, rejected[len(prompt) :]))]
 
 

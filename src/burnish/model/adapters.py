@@ -43,6 +43,11 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
     )
     with _without_remarks():
         adapted = get_peft_model(model, config)
+    if extra := {*(config.target_parameters or ())} - {*lora.target_parameters}:
+        raise InputError(
+            f"model.lora.target_modules: PEFT would also adapt {min(extra)}. Name the layers more "
+            "fully, or add it to target_parameters."
+        )
     magnitudes = (p for name, p in adapted.named_parameters() if "lora_magnitude" in name)
     if not all(magnitude.all() for magnitude in magnitudes):
         raise InputError(

@@ -24,7 +24,7 @@ class Anatomy:
     parameters: int
     trainable: int
     adapter: int
-    """Parameters that are added to the model's own."""
+    """Parameters in its low-rank factors. DoRA's magnitudes and the like are too few to count."""
     linear: int
     """Those in linear layers other than the head."""
     experts: int
@@ -47,6 +47,7 @@ class Anatomy:
     """Whether the native kernels know its layers."""
     stored_bytes: int
     """For each weight in its files."""
+    streams: bool
 
 
 def measure(source: ModelSource) -> Anatomy:
@@ -90,6 +91,7 @@ def measure(source: ModelSource) -> Anatomy:
         gated=any(name.endswith("gate_proj") for name, _ in model.named_modules()),
         fusable=type(model).__name__.partition("For")[0] in FAMILIES,
         stored_bytes=(source.config.dtype or torch.float32).itemsize,
+        streams=source.stores_mxfp4,
     )
 
 

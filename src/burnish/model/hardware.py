@@ -1,5 +1,6 @@
 """The device, the precision and the kernels, chosen from capabilities and never from timing."""
 
+import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
@@ -95,6 +96,10 @@ def _cpu_products(dtype: torch.dtype) -> Products:
     has_onednn = on_x86 and torch.backends.mkldnn.is_available()
     # MKL, the default for fp32, keeps its best kernels for Intel's own processors.
     slow_blas = (widen or dtype == torch.float32) and "intel" not in _cpu_name().lower()
+    # oneDNN compiles a kernel for each shape and keeps 1,024. Few micro-batches are of one length,
+    # so that would be most of a gigabyte, and of no use.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     native = native_target() if dtype in DTYPES else None
     return Products(widen, onednn=has_onednn and slow_blas, prepack=has_onednn, native=native)
 

@@ -8,7 +8,7 @@ from burnish.model.policy import CHUNK_LOGITS
 
 _BYTES_PER_WEIGHT = {"nf4": 0.516, "mxfp4": 4.25 / 8}
 # Python with torch and transformers, a tokenizer and compiled kernels; or a GPU's context.
-_RUNTIME_BYTES = {"cpu": 720 * 10**6, "mps": 720 * 10**6, "cuda": 800 * 10**6}
+_RUNTIME_BYTES = {"cpu": 700 * 10**6, "mps": 700 * 10**6, "cuda": 800 * 10**6}
 # Freed blocks are kept for reuse, and later tensors do not fill them exactly.
 _FRAGMENTATION = 1.25
 _ATTENTION_TILE = 256
@@ -60,8 +60,8 @@ class Footprint:
     def token_bytes(self, checkpointing: bool) -> int:
         """What one token leaves behind for the backward pass."""
         model, layer = self.anatomy, self._layer_bytes
-        if checkpointing:  # Each layer's input, and one layer's activations with their gradients.
-            return model.layers * model.width * self._size + 2 * layer
+        if checkpointing:  # Each layer's input, and one layer's activations, gradients and copies.
+            return model.layers * model.width * self._size + 4 * layer
         return model.layers * layer
 
     def slot_bytes(self, tokens: int) -> int:
@@ -89,8 +89,8 @@ class Footprint:
         logits = min(work.tokens * model.head, CHUNK_LOGITS[device]) * (4 + 2 * self._size)
         decoded = {"mxfp4": model.expert_matrix, "nf4": model.linear // model.layers // 3}
         working = decoded.get(self.quantization, 0) * 2 * self._size
-        if self.hardware.products.widen:
-            working += 4 * model.largest
+        if self.hardware.products.widen or self.hardware.precision == "bf16-pure":
+            working += 4 * model.largest  # Its fp32 copy, for a product or for the update.
         if not self.hardware.products.native and (model.experts or device == "mps"):
             working += 3 * 4 * model.heads * _ATTENTION_TILE * work.longest
         return work.tokens * self.token_bytes(work.checkpointing) + logits + working
@@ -114,8 +114,9 @@ class Footprint:
         model = self.anatomy
         if self.hardware.device.type == "cuda":
             return 0
-        if self.quantization == "mxfp4":
-            return model.largest * self._size
+        if model.streams:  # Then it is one tensor at a time.
+            stack = 0 if self.quantization == "mxfp4" else 2 * model.experts // 3 // model.layers
+            return max(model.largest, stack) * self._size
         return model.parameters * model.stored_bytes if model.adapter else 0
 
 

@@ -10,6 +10,7 @@ from burnish.model.experts.routed import PROJECTIONS, is_experts
 from burnish.recipe.model import Lora
 
 _ALL_LINEAR = "all-linear"
+_OLD_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 def expert_weights(model: Any) -> dict[str, nn.Parameter]:
@@ -48,7 +49,11 @@ def target_modules(model: Any, lora: Lora) -> list[str]:
                 f"model.lora.target_modules: the model has no layer called {target!r}. "
                 f"{did_you_mean(target, choices)}{experts}"
             )
-    return sorted(targets | linear if _ALL_LINEAR in lora.target_modules else targets)
+    targets |= linear if _ALL_LINEAR in lora.target_modules else set()
+    # PEFT takes these bare names to mean the experts as well, so they get their parents' names.
+    clashing = targets & _OLD_EXPERT_NAMES if expert_weights(model) else set()
+    qualified = {".".join(name.split(".")[-2:]) for name in modules if matches(name, [*clashing])}
+    return sorted(targets - clashing | qualified)
 
 
 def matches(name: str, targets: list[str]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from burnish.console import gibibytes
@@ -25,6 +26,7 @@ _CPU_ACTIVATION_BYTES, _EFFICIENT_TOKENS = 6 * 10**8, 512
 # Automatic choices leave this much of the limit for the prediction's own error.
 _MARGIN = 0.1
 _SUGGESTED_RANK = 16
+_STEPS_LOOKED_AT = 200
 
 
 @dataclass(frozen=True)
@@ -52,22 +54,27 @@ class Fitter:
     """Tokens in the longest sequence."""
     largest: int
     """Tokens in the largest episode, which is never split."""
+    steps: list[int]
+    """Tokens in each of the first steps."""
 
     @classmethod
-    def of(cls, plan: Plan, earlier: Mapping[str, Any] | None = None) -> "Fitter":
-        """`earlier` holds a resumed run's choices. Sizes change rounding, so it keeps them."""
-        recipe, source = plan.recipe, plan.source
-        asked = {
-            MICRO_BATCH: recipe.train.micro_batch_tokens,
-            CHECKPOINTING: recipe.train.gradient_checkpointing,
-        }
-        largest = max(int(part.facts["tokens"].max()) for part in plan.data.values())
+    def of(cls, plan: Plan) -> "Fitter":
+        source, tokens = plan.source, plan.data["train"].facts["tokens"]
+        steps = [tokens[rows] for rows in islice(plan.batches(), _STEPS_LOOKED_AT)]
+        largest = int(max(map(max, steps)) if plan.steps == len(steps) else tokens.max())
+        totals = [int(step.sum()) for step in steps]
         if isinstance(plan, OnlinePlan):
-            asked[SLOTS], largest = recipe.engine.slots, plan.longest_sequence
-        asked = {key: (earlier or {}).get(key, v) if v == "auto" else v for key, v in asked.items()}
+            responses = plan.recipe.train.batch_size * plan.method.group_size
+            totals = [total + responses * plan.sampling.max_new_tokens for total in totals]
+            largest = plan.longest_sequence
         quantization = source.settings.quantization if source.settings.lora else "none"
         footprint = Footprint(measure(source), plan.hardware, quantization)
-        return cls(plan, footprint, asked, plan.longest_sequence, largest)
+        return cls(plan, footprint, asked_sizes(plan), plan.longest_sequence, largest, totals)
+
+    def keeping(self, earlier: Mapping[str, Any]) -> "Fitter":
+        """With a resumed run's own choices, since sizes change rounding."""
+        asked = {key: earlier.get(key, v) if v == "auto" else v for key, v in self.asked.items()}
+        return replace(self, asked=asked)
 
     def fit(self) -> Fit:
         """The fastest choice that fits, or else the smallest."""
@@ -139,11 +146,9 @@ class Fitter:
 
     def _predict(self, sizes: dict[str, Any]) -> Fit:
         plan, train = self.plan, self.plan.recipe.train
-        in_a_step = train.batch_size * float(plan.data["train"].facts["tokens"].mean())
         slots = cached = 0
         if isinstance(plan, OnlinePlan):
             group, new_tokens = plan.method.group_size, plan.sampling.max_new_tokens
-            in_a_step += train.batch_size * group * new_tokens
             held_out = (
                 max(len(part) for role, part in plan.data.items() if role != "train")
                 if len(plan.data) > 1
@@ -157,7 +162,8 @@ class Fitter:
         elif (shown := plan.recipe.showcase).prompts:
             slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
             cached = slots * int(plan.recipe.sampling.max_new_tokens)
-        tokens = max(self.largest, min(sizes[MICRO_BATCH], math.ceil(in_a_step)))
+        # A step's micro-batches are made even.
+        tokens = max(self.largest, *(n // math.ceil(n / sizes[MICRO_BATCH]) for n in self.steps))
         work = Work(tokens, self.longest, sizes[CHECKPOINTING], slots, cached)
         others = {"reference": 0, "critic": 0, "teacher": 0, "rewards": plan.rewards.memory_bytes}
         limit = int(train.max_memory or plan.hardware.memory_bytes)
@@ -190,6 +196,12 @@ class Fitter:
             self.plan, OnlinePlan
         ):
             yield f"train.max_length={half}", replace(self, longest=half, largest=self.largest // 2)
+
+
+def asked_sizes(plan: Plan) -> dict[str, Any]:
+    train = plan.recipe.train
+    asked = {MICRO_BATCH: train.micro_batch_tokens, CHECKPOINTING: train.gradient_checkpointing}
+    return asked | {SLOTS: plan.recipe.engine.slots} if isinstance(plan, OnlinePlan) else asked
 
 
 def _halving(start: int, fewest: int) -> list[int]:

@@ -60,13 +60,12 @@ def stored_form(recipe: Recipe) -> dict[str, Any]:
 def check_resumable(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
     """Refuse changes that would make the run a mixture of two experiments; note the others."""
     # Through the schema, so that a setting added since the run began counts as its default.
-    # If that is auto, it comes to what the run has done all along; so does a size still at auto.
+    # If that is auto, it comes to what the run has done all along.
     before = stored_form(Recipe.model_validate(earlier["recipe"]))
-    changed = [
-        change
-        for change in changes(before, now["recipe"])
-        if "auto" not in (change.old, change.new)
-    ]
+    changed = [change for change in changes(before, now["recipe"]) if change.old != "auto"]
+    if "reward" not in before:  # Without RL, only the showcase samples.
+        changed = [change for change in changed if not change.key.startswith("sampling")]
+    changed = [c for c in changed if c.new != "auto" or c.key not in earlier["choices"]]
     longer = now["steps"] > earlier["steps"]
     refused = [str(change) for change in changed if not change.allowed(longer)]
     if refused := refused or list(_changed_inputs(earlier, now)):

@@ -115,6 +115,8 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
     has_experts = getattr(plan.source.config.get_text_config(), "num_experts_per_tok", None)
     if has_experts and recipe.model.lora and not recipe.model.lora.target_parameters:
         yield "model.lora: the experts stay frozen. To adapt them, set target_parameters."
+    if has_experts and recipe.model.quantization == "nf4":
+        yield "model.quantization: nf4 does not reach the experts, which are most of the weights."
     if recipe.model.lora and recipe.model.config:
         yield "model.config: PEFT does not store it, so pass it again when you load the base."
     if plan.schedule.warmup > plan.schedule.updates:

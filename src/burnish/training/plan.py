@@ -1,7 +1,7 @@
 """Check a recipe against its model, data and rewards, and settle what it leaves open."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +46,13 @@ class Plan:
         size = self.recipe.train.batch_size
         count = size if self.recipe.train.steps else min(size, self.order.left_in_epoch(cursor))
         return [self.order[cursor + offset] for offset in range(count)]
+
+    def batches(self) -> Iterator[list[int]]:
+        """Each step's rows, unless dynamic sampling takes more."""
+        cursor = 0
+        for _ in range(self.steps):
+            yield (rows := self.rows_at(cursor))
+            cursor += len(rows)
 
     @property
     def eval_every(self) -> int | None:

@@ -5,7 +5,7 @@ So no second model is ever in memory, and an adapter that is continued is its ow
 
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,16 +70,10 @@ class Reference:
         """In the batches in which they will be met, so that equal weights give equal totals."""
         for role, totals in self.totals.items():
             unknown = totals[:, 0].isnan().numpy()
-            for batch in self._training_batches() if role == "train" else groups(len(totals)):
+            for batch in self._plan.batches() if role == "train" else groups(len(totals)):
                 if indices := [index for index in dict.fromkeys(batch) if unknown[index]]:
                     unknown[indices] = False
                     yield role, indices
-
-    def _training_batches(self) -> Iterator[Sequence[int]]:
-        cursor = 0
-        for _ in range(self._plan.steps):
-            yield (batch := self._plan.rows_at(cursor))
-            cursor += len(batch)
 
     def _save(self) -> None:
         tensors = {str(role): totals for role, totals in self.totals.items()}

@@ -18,7 +18,7 @@ from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.tracking import Trackers
 from burnish.sampling import LocalSampler
 from burnish.training.display import Display
-from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, SLOTS, Fitter
+from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, SLOTS, Fitter, asked_sizes
 from burnish.training.loop import Loop
 from burnish.training.manifest import check_resumable, describe, stored_form
 from burnish.training.notices import about_disk, announce, too_large
@@ -56,6 +56,8 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
 def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> bool:
     before, now = Eval.model_validate(earlier["recipe"]["eval"]), plan.recipe.eval
     same_stop = (before.patience, before.min_delta) == (now.patience, now.min_delta)
+    shown = earlier["recipe"].get("showcase", {"prompts": [], "system_prompts": []})
+    same_stop = same_stop and shown == stored_form(plan.recipe)["showcase"]
     same_end = same_stop and earlier["steps"] == plan.steps
     return earlier["status"] == "complete" and same_end and folder.model.is_dir()
 
@@ -93,7 +95,8 @@ def _train(
         )
     else:
         trainer = OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
-    choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **sizes}
+    chosen = {key: sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
+    choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
     resolved, step = stored_form(with_settings(recipe, sizes)), checkpoint.step if checkpoint else 0
     folder.begin({**manifest, "choices": choices, "recipe": resolved}, step)
     with (
@@ -132,11 +135,12 @@ def _complete_reference(plan: Plan, reference: Reference, tokens: int, check: Ch
 
 def _sizes(plan: Plan, earlier: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses a run that cannot fit."""
+    fitter = Fitter.of(plan)
     same_room = earlier and earlier["hardware"]["device"] == plan.recipe.device
-    same_room = (
-        same_room and earlier["recipe"]["train"].get("max_memory") == plan.recipe.train.max_memory
-    )
-    fitter = Fitter.of(plan, earlier["choices"] if same_room else None)
+    limit = plan.recipe.train.max_memory
+    if same_room and earlier["recipe"]["train"].get("max_memory") == limit:
+        kept = fitter.keeping(earlier["choices"])
+        fitter = kept if kept.fit().fits else fitter
     if not (fit := fitter.fit()).fits:
         raise InputError("\n  ".join([too_large(plan, fit), *fitter.advice()]))
     for warning in about_disk(plan, fitter.disk_bytes()) if not earlier else ():

@@ -49,8 +49,8 @@ def read_delimited(file: TextIO, name: str, usual: str, names: Collection[str]) 
     for line, cells in _rows(chain(opening[header.line :], lines), header):
         if isinstance(cells, BadRow):
             yield Record(f"{name}, line {line}", cells)
-        # Blank rows go, and so does the header where joined files repeat it.
-        elif "".join(cells).strip() and list(map(plain_name, cells)) != plain:
+        # Blank rows and Markdown's fence go, and so does a header that joined files repeat.
+        elif "".join(cells).strip() not in ("", "```") and list(map(plain_name, cells)) != plain:
             yield Record(f"{name}, line {line}", _as_row(cells, header))
 
 

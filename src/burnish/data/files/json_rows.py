@@ -23,8 +23,9 @@ from burnish.recipe.text_formats import without_repeats
 _WRAPPERS = ("data", "rows", "examples")
 _WRAPPER_OPENING = re.compile(rf'\{{[^\[]*?"({"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)')
 # Byte-order marks turn up between rows when files are concatenated.
-_SPACE = re.compile("[ \t\n\ufeff]*")
-_BETWEEN_ROWS = re.compile("[ \t\n\ufeff,]*")
+# So do comments, and Markdown's fences around pasted text.
+_SPACE = re.compile("[ \t\n\ufeff]+|(#|//|```)[^\n]*")
+_BETWEEN_ROWS = re.compile(f"{_SPACE.pattern}|,")
 
 
 class WrittenFloat(float):
@@ -107,7 +108,7 @@ def read_json(file: TextIO, name: str, names: Collection[str]) -> Iterator[Recor
         if scanner.next == "[":
             return _array(scanner, name, wrapped=bool(wrapper))
         return _one_after_another(scanner, name)
-    if scanner.text[end:].strip() or not isinstance(value, list | dict):
+    if scanner.text[end:].strip(" \t\n`") or not isinstance(value, list | dict):
         return _one_after_another(scanner, name)
     if isinstance(value, list):
         return _array(scanner, name, wrapped=False)

@@ -1,5 +1,6 @@
 """A stack of frozen matrices, one for each expert, of which only one is ever whole at a time."""
 
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -42,10 +43,16 @@ class Packed(nn.Module):
             return weights
         # A product of a code and a power of two is exact in bf16, and fp16 lacks the range.
         exact = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        values = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=exact)
-        pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1).to(blocks.device)
+        pairs = _value_pairs(exact, blocks.device)
         weights = pairs.index_select(0, blocks.flatten().int()).view(*scales.shape, BLOCK)
         return weights.mul_((scales.float() - _SCALE_BIAS).exp2()[..., None]).flatten(1).to(dtype)
+
+
+@cache
+def _value_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The two weights that each byte stands for, before their scale."""
+    values = torch.tensor([*_MAGNITUDES, *(-m for m in _MAGNITUDES)], dtype=dtype, device=device)
+    return torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)
 
 
 class Dense:

@@ -27,6 +27,7 @@ train:
   batch_size: 16
   max_length: 1024
   gradient_checkpointing: true
+  max_memory: 20GiB                # raise it on a larger card, for larger micro-batches
   save_every: 100
   keep_checkpoints: 2
 optimizer:
