@@ -40,6 +40,17 @@ CASES: dict[str, tuple[str, str | int, list[str]]] = {
             "precision=bf16",
         ],
     ),
+    "distilgpt2-dpo": ("dpo", "dpo", ["model.name=distilbert/distilgpt2", "precision=bf16"]),
+    "360m-grpo-lora": (
+        "grpo",
+        "addition",
+        [
+            _LORA,
+            "model.name=HuggingFaceTB/SmolLM2-360M-Instruct",
+            "precision=bf16",
+            "sampling.max_new_tokens=16",
+        ],
+    ),
     "gpt-oss-20b": ("sft", 1024, []),
 }
 _CHECKPOINT_BYTES = 15 * 10**9

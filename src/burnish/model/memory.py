@@ -9,8 +9,9 @@ from burnish.model.policy import CHUNK_LOGITS
 _BYTES_PER_WEIGHT = {"nf4": 0.516, "mxfp4": 4.25 / 8}
 # Python with torch and transformers, a tokenizer and compiled kernels; or a GPU's context.
 _RUNTIME_BYTES = {"cpu": 700 * 10**6, "mps": 700 * 10**6, "cuda": 800 * 10**6}
-# Freed blocks are kept for reuse, and later tensors do not fill them exactly.
-_FRAGMENTATION = 1.25
+# Freed blocks are kept for reuse, and later tensors do not fill them exactly. Decoding nf4 leaves
+# such a block in every layer.
+_FRAGMENTATION = {"none": 1.25, "mxfp4": 1.25, "nf4": 1.5}
 _ATTENTION_TILE = 256
 
 
@@ -41,7 +42,7 @@ class Footprint:
             "weights": self.weights,
             "gradients": 4 * self.anatomy.trainable,
             "optimizer": (8 + masters) * self.anatomy.trainable,
-            "activations": int(_FRAGMENTATION * self._activations(work)),
+            "activations": int(_FRAGMENTATION[self.quantization] * self._activations(work)),
             "cache": self._cache(work),
             "loading": self._loading,
         }
