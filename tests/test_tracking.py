@@ -128,6 +128,8 @@ def test_a_failing_tracker_never_stops_training(offline, monkeypatch, caplog, fa
     assert outcome("run") == outcome("untracked")
     assert caplog.text.count("Gave up waiting" if fault == "hangs" else "the server is down") == 1
     release.set()
+    for thread in (thread for thread in threading.enumerate() if thread.name == "tensorboard"):
+        thread.join()
 
 
 def test_a_missing_extra_gives_the_install_command(offline, monkeypatch):

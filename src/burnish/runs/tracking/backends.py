@@ -44,7 +44,7 @@ class TensorBoard(Backend):
         from torch.utils.tensorboard import SummaryWriter
 
         address = run.settings.address
-        folder = Path(address).expanduser() if address else run.folder / "tensorboard"
+        folder = Path(address).expanduser().resolve() if address else run.folder / "tensorboard"
         self._writer = SummaryWriter(
             folder / run.name, purge_step=run.resumed_step + 1, flush_secs=10
         )

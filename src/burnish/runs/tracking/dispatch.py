@@ -62,7 +62,7 @@ class Trackers:
         # Trackers tell runs apart by name, and folders in different places may share theirs.
         name = redact(settings.name or f"{folder.path.resolve().name}-{identity[:6]}")
         public = settings.model_copy(update={"project": redact(settings.project)})
-        run = Run(public, folder.path, name, identity, recipe, resumed_step)
+        run = Run(public, folder.path.resolve(), name, identity, recipe, resumed_step)
         kinds: dict[str, type[Backend]] = {tracker: BACKENDS[tracker] for tracker in settings.to}
         kinds |= {"the Hub dataset": HubDataset} if settings.dataset else {}
         self._workers = [_Worker(tracker, kind, run) for tracker, kind in kinds.items()]
