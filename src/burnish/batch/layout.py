@@ -72,6 +72,8 @@ class Targets:
     position: Tensor
     token: Tensor
     episode: Tensor
+    index: Tensor
+    """Each target's place when they are taken episode by episode, as the episodes' values are."""
     values: Mapping[str, Tensor]
 
     def __len__(self) -> int:
@@ -79,7 +81,13 @@ class Targets:
 
     def __getitem__(self, part: slice) -> "Targets":
         values = {name: value[part] for name, value in self.values.items()}
-        return Targets(self.position[part], self.token[part], self.episode[part], values)
+        columns = self.position, self.token, self.episode, self.index
+        position, token, episode, index = (column[part] for column in columns)
+        return Targets(position, token, episode, index, values)
+
+    def by_episode(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """One output for each target, regrouped in the order of each episode's own values."""
+        return outputs[self.index.argsort()].split(self.episode.bincount().tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +116,8 @@ def build_batch(
         name: column(np.concatenate([e.values[name] for e in episodes], dtype=np.float32))
         for name in episodes[0].values
     }
-    return Batch(tree, Targets(column(position), column(token), column(episode), values))
+    index = column(np.arange(len(order)))
+    return Batch(tree, Targets(column(position), column(token), column(episode), index, values))
 
 
 def walk(sequences: Sequence[tuple[int, ...]], share: bool = True) -> Iterator[tuple[int, int]]:

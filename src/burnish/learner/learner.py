@@ -174,7 +174,10 @@ class Learner:
         self, batch: Batch, objective: Objective, temperature: float, scale: float
     ) -> tuple[Tensor, Tensor]:
         if not isinstance(objective, PairLoss):
-            return self.policy(batch, temperature, lambda *inputs: objective(*inputs) * scale)
+            scores = self.policy(
+                batch, temperature, lambda o, t: objective(o[:, 0], t.values) * scale
+            )
+            return scores.logprobs, scores.loss
         logprobs = self.policy(batch, temperature).logprobs
         return logprobs, objective(logprobs, batch.targets.values) * scale
 

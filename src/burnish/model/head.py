@@ -1,7 +1,7 @@
 """Targets' log-probabilities, from hidden states, without ever holding all the logits."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from burnish.batch import Targets
 
 Logits = Callable[[Tensor], Tensor]
 """Hidden states to final logits. It calls the head module, so a bias or an adapter applies."""
+Loss = Callable[[Tensor, Targets], Tensor]
+"""Some targets' outputs, as `Chunk.pick` gives them, to the sum of their losses."""
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,31 @@ class Chunk:
     targets: slice
     row: Tensor
     token: Tensor
+    with_entropy: bool
 
     def pick(self, logprobs: Tensor) -> Tensor:
-        return logprobs[self.row, self.token]
+        """[targets, 1] log-probabilities, or [targets, 2] with their positions' entropies."""
+        picked = logprobs[self.row, self.token, None]
+        if not self.with_entropy:
+            return picked
+        return torch.cat([picked, entropies(logprobs, logprobs.exp())[self.row, None]], dim=1)
 
-    def d_logits(self, logprobs: Tensor, d_picked: Tensor) -> Tensor:
+    def d_logits(self, logprobs: Tensor, picked: Tensor, d_picked: Tensor) -> Tensor:
         """The gradient of log-softmax and `pick`, written over `logprobs`."""
-        d_row = logprobs.new_zeros(len(logprobs)).index_add_(0, self.row, d_picked)
-        d_logits = logprobs.exp_().mul_(-d_row[:, None])
-        d_logits.view(-1).index_add_(0, self.row * logprobs.shape[1] + self.token, d_picked)
+        d_rows = logprobs.new_zeros(len(logprobs), picked.shape[1])
+        d_rows.index_add_(0, self.row, d_picked)
+        factor = -d_rows[:, :1]
+        if self.with_entropy:  # The entropy H has the gradient -p (log p + H).
+            entropy = torch.zeros_like(factor).index_copy_(0, self.row, picked[:, 1:])
+            factor = (logprobs + entropy).nan_to_num_(neginf=0).mul_(-d_rows[:, 1:]).add_(factor)
+        d_logits = logprobs.exp_().mul_(factor)
+        d_logits.view(-1).index_add_(0, self.row * logprobs.shape[1] + self.token, d_picked[:, 0])
         return d_logits
+
+
+def entropies(logprobs: Tensor, probabilities: Tensor) -> Tensor:
+    """Of each row. A token that is ruled out gives 0 times infinity, and counts as 0."""
+    return -(probabilities * logprobs).nansum(-1)
 
 
 def _to_logprobs(logits: Tensor) -> Tensor:
@@ -40,7 +57,7 @@ def _to_logprobs(logits: Tensor) -> Tensor:
     return torch.log_softmax(logits, -1, out=logits if logits.is_cpu else None)
 
 
-def plan_chunks(targets: Targets, most_rows: int) -> tuple[Tensor, list[Chunk]]:
+def plan_chunks(targets: Targets, most_rows: int, entropy: bool) -> tuple[Tensor, list[Chunk]]:
     """The distinct positions that predict something, and even chunks of them."""
     positions, row = targets.position.unique_consecutive(return_inverse=True)
     count = math.ceil(len(positions) / most_rows)
@@ -51,19 +68,15 @@ def plan_chunks(targets: Targets, most_rows: int) -> tuple[Tensor, list[Chunk]]:
         for index in range(count):
             part = slice(*bounds[index : index + 2])
             own_rows = slice(*rows[index : index + 2])
-            yield Chunk(own_rows, part, row[part] - rows[index], targets.token[part])
+            yield Chunk(own_rows, part, row[part] - rows[index], targets.token[part], entropy)
 
     return positions, list(chunks())
 
 
 def one_pass(
-    hidden: Tensor,
-    logits_of: Logits,
-    chunks: Sequence[Chunk],
-    targets: Targets,
-    objective: Callable[[Tensor, Mapping[str, Tensor]], Tensor],
+    hidden: Tensor, logits_of: Logits, chunks: Sequence[Chunk], targets: Targets, loss_of: Loss
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and loss, with each chunk's gradient formed while its logits are at hand.
+    """Outputs and loss, with each chunk's gradient formed while its logits are at hand.
 
     The head's parameters receive their gradients here. Calling `backward()` on the loss, with no
     further factor, gives the backbone its own.
@@ -74,8 +87,9 @@ def one_pass(
         logits = logits_of(rows)
         logprobs = _to_logprobs(logits)
         chosen = chunk.pick(logprobs).requires_grad_()
-        loss = objective(chosen, targets[chunk.targets].values)
-        logits.backward(chunk.d_logits(logprobs, *torch.autograd.grad(loss, chosen)))
+        loss = loss_of(chosen, targets[chunk.targets])
+        (d_chosen,) = torch.autograd.grad(loss, chosen)
+        logits.backward(chunk.d_logits(logprobs, chosen.detach(), d_chosen))
         del logits, logprobs
         picked.append(chosen.detach())
         losses.append(loss.detach())
@@ -98,26 +112,28 @@ class _KnownGradient(torch.autograd.Function):
 
 
 class Recomputed(torch.autograd.Function):
-    """Log-probabilities for any loss. The backward pass computes each chunk's logits again."""
+    """Outputs for any loss. The backward pass computes each chunk's logits again."""
 
     @staticmethod
     def forward(
         ctx: Any, logits_of: Logits, chunks: Sequence[Chunk], hidden: Tensor, *parameters: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(hidden)
+        picked = torch.cat([c.pick(_to_logprobs(logits_of(hidden[c.rows]))) for c in chunks])
+        ctx.save_for_backward(hidden, picked)
         ctx.logits_of, ctx.chunks, ctx.parameters = logits_of, chunks, parameters
-        return torch.cat([c.pick(_to_logprobs(logits_of(hidden[c.rows]))) for c in chunks])
+        return picked
 
     @staticmethod
     def backward(ctx: Any, d_picked: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden,) = ctx.saved_tensors
+        hidden, picked = ctx.saved_tensors
         d_hidden = torch.empty_like(hidden)
         totals: dict[int, Tensor] = {}
         for chunk in ctx.chunks:
             with torch.enable_grad():
                 rows = hidden[chunk.rows].detach().requires_grad_()
                 logits = ctx.logits_of(rows)
-            d_logits = chunk.d_logits(_to_logprobs(logits), d_picked[chunk.targets])
+            own = picked[chunk.targets].detach(), d_picked[chunk.targets]
+            d_logits = chunk.d_logits(_to_logprobs(logits), *own)
             d_hidden[chunk.rows], *parts = torch.autograd.grad(
                 logits, [rows, *ctx.parameters], d_logits, allow_unused=True
             )

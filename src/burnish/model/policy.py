@@ -1,6 +1,5 @@
 """A language model as one module: batch in, targets' log-probabilities out."""
 
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,15 +9,20 @@ from torch import Tensor, nn
 from burnish.batch import Batch, PrefixTree
 from burnish.model.attention import Attend, TreeAttention
 from burnish.model.hardware import Hardware
-from burnish.model.head import Recomputed, one_pass, plan_chunks
+from burnish.model.head import Loss, Recomputed, one_pass, plan_chunks
 
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
 
 class Scores(NamedTuple):
-    logprobs: Tensor
-    """One for each target, over the full vocabulary, after temperature. Or a scalar score."""
+    outputs: Tensor
+    """[targets, 1]; or [targets, 2], with the entropy where each target was predicted."""
     loss: Tensor | None = None
+
+    @property
+    def logprobs(self) -> Tensor:
+        """One for each target, over the full vocabulary, after temperature. Or a scalar score."""
+        return self.outputs[:, 0]
 
 
 class Policy(nn.Module):
@@ -52,17 +56,19 @@ class Policy(nn.Module):
         self,
         batch: Batch,
         temperature: float = 1.0,
-        objective: Callable[[Tensor, Mapping[str, Tensor]], Tensor] | None = None,
+        loss_of: Loss | None = None,
+        entropy: bool = False,
     ) -> Scores:
-        """Score a batch. Given an objective, the gradient flows from the loss: see `one_pass`."""
+        """Score a batch. Given a loss that separates by token, the gradient flows from that."""
         if self.scalar:
             hidden = self.read(batch.tree).index_select(0, batch.targets.position)
-            return Scores(self.stock.score(hidden).float()[:, 0])
-        positions, chunks = plan_chunks(batch.targets, self.chunk_rows)
+            scores = self.stock.score(hidden).float()
+            return Scores(scores, loss_of(scores, batch.targets) if loss_of else None)
+        positions, chunks = plan_chunks(batch.targets, self.chunk_rows, entropy)
         hidden = self.read(batch.tree).index_select(0, positions)
         logits_of = partial(self.logits, temperature=temperature)
-        if objective is not None:
-            return Scores(*one_pass(hidden, logits_of, chunks, batch.targets, objective))
+        if loss_of is not None:
+            return Scores(*one_pass(hidden, logits_of, chunks, batch.targets, loss_of))
         trained = [p for p in self.stock.get_output_embeddings().parameters() if p.requires_grad]
         return Scores(Recomputed.apply(logits_of, chunks, hidden, *trained))
 

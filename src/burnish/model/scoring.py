@@ -8,18 +8,37 @@ from torch import Tensor
 from burnish.batch import Episode, Targets, build_batch, split_episodes
 from burnish.model.policy import Policy
 
+Check = Callable[[], None]
+
 
 def score_episodes(
+    policy: Policy, episodes: Sequence[Episode], budget: int, check: Check = lambda: None
+) -> Iterator[tuple[Targets, Tensor]]:
+    """Each micro-batch's targets, with their log-probabilities or a reward model's scores."""
+    return ((targets, scores) for _, targets, scores in _passes(policy, episodes, budget, check))
+
+
+def score_each(
     policy: Policy,
     episodes: Sequence[Episode],
     budget: int,
-    check: Callable[[], None] = lambda: None,
-) -> Iterator[tuple[Targets, Tensor]]:
-    """Each micro-batch's targets, with their log-probabilities or a reward model's scores."""
+    temperature: float = 1.0,
+    check: Check = lambda: None,
+) -> list[Tensor]:
+    """The same for each episode, in the order of its targets, on the CPU."""
+    found: dict[Episode, Tensor] = {}
+    for part, targets, scores in _passes(policy, episodes, budget, check, temperature):
+        found.update(zip(part, (own.cpu() for own in targets.by_episode(scores)), strict=True))
+    return [found[episode] for episode in episodes]
+
+
+def _passes(
+    policy: Policy, episodes: Sequence[Episode], budget: int, check: Check, temperature: float = 1.0
+) -> Iterator[tuple[list[Episode], Targets, Tensor]]:
     policy.eval()
     for part in split_episodes(episodes, budget, policy.packs):
         check()
         batch = build_batch(part, policy.hardware.device, policy.packs)
         with torch.no_grad():
-            scores = policy(batch).logprobs
-        yield batch.targets, scores
+            scores = policy(batch, temperature).logprobs
+        yield part, batch.targets, scores

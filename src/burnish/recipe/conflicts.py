@@ -17,7 +17,7 @@ _SCORES = {"sft": ("eval_loss",), "dpo": _PAIR_SCORES, "reward": _PAIR_SCORES}
 def idle_sections(recipe: "Recipe") -> tuple[str, ...]:
     if isinstance(recipe.method, OnlineMethod):
         return ()
-    return ("reward", "engine") if recipe.showcase.prompts else ("reward", "engine", "sampling")
+    return ("reward", "environment", "engine", *(() if recipe.showcase.prompts else ["sampling"]))
 
 
 def conflicts(recipe: "Recipe") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The base class and value types that recipe sections are made of."""
 
+from collections.abc import Callable
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,6 +20,16 @@ class Section(BaseModel):
         """Those of the settings, or of all if none is named, that are not at their defaults."""
         fields = type(self).model_fields
         return [name for name in names or fields if getattr(self, name) != fields[name].default]
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    function = getattr(function, "func", function)  # functools.partial
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def describe_code(code: str | Callable[..., Any]) -> str:
+    """How a setting that may be a function given from Python is written down."""
+    return code if isinstance(code, str) else f"<function {function_name(code)}>"
 
 
 def _refuse_bool(value: Any) -> Any:

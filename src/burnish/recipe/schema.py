@@ -19,7 +19,9 @@ from burnish.recipe.fields import (
     Section,
     Share,
     Text,
+    describe_code,
 )
+from burnish.recipe.interaction import Interaction
 from burnish.recipe.methods import Method
 from burnish.recipe.model import Model
 
@@ -226,6 +228,8 @@ class Recipe(Section):
     data: Data
     reward: OneOrMore[Text | Callable[..., Any]] = []
     """RL: one or more of math, file.py:function and model:NAME. Their scores are added."""
+    environment: Interaction | None = None
+    """RL over several turns: calculator, file.py:Class, or a mapping with the keys below."""
     sampling: Sampling = Sampling()
     eval: Eval = Eval()
     train: Train = Train()
@@ -243,15 +247,10 @@ class Recipe(Section):
 
     @field_serializer("reward")
     def _name_functions(self, rewards: list[str | Callable[..., Any]]) -> list[str]:
-        return [r if isinstance(r, str) else f"<function {function_name(r)}>" for r in rewards]
+        return [describe_code(reward) for reward in rewards]
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if conflict := next(conflicts(self), None):
             raise ValueError(conflict)
         return self
-
-
-def function_name(function: Callable[..., Any]) -> str:
-    function = getattr(function, "func", function)  # functools.partial
-    return getattr(function, "__name__", type(function).__name__).strip("<>")

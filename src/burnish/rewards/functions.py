@@ -16,7 +16,7 @@ import xxhash
 
 from burnish.data import Problem
 from burnish.errors import InputError, did_you_mean
-from burnish.recipe.schema import function_name
+from burnish.recipe.fields import function_name
 from burnish.rewards.protocol import Attempt, Context
 
 _SIGNATURE = "def reward(prompts, completions, **columns) -> list[float | None]"

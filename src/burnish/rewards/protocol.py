@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from burnish.data import Problem
+from burnish.templates import Message
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,9 @@ class Attempt:
     problem: Problem
     tokens: tuple[int, ...]
     text: str
+    """The response. In an environment, the last reply."""
+    messages: Sequence[Message] = ()
+    """In an environment: all that follows the prompt, the assistant's turns and the tools'."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.errors import NonFiniteError
+from burnish.model.head import entropies
 from burnish.sampling.protocol import SamplingSettings
 from burnish.sampling.rows import Row
 
@@ -19,22 +20,24 @@ def draw(logits: Tensor, rows: Sequence[Row], settings: SamplingSettings) -> Non
     """Give each row its next token and that token's log-probability."""
     temperature = settings.scoring_temperature
     logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    scores = logprobs
+    scores, weights = logprobs, logprobs.exp()
+    spreads = entropies(logprobs, weights).tolist()
     if settings.repetition_penalty != 1:
-        scores = (_penalised(logits, rows, settings.repetition_penalty) / temperature).log_softmax(
-            -1
-        )
+        penalised = _penalised(logits, rows, settings.repetition_penalty)
+        scores = (penalised / temperature).log_softmax(-1)
+        weights = scores.exp()
     if settings.temperature == 0:
         tokens = scores.argmax(-1)
     else:
-        weights = truncated(scores.exp(), settings.top_k, settings.top_p)
+        weights = truncated(weights, settings.top_k, settings.top_p)
         tokens = inverse_cdf(weights, [row.next_uniform() for row in rows])
     chosen = logprobs.gather(1, tokens[:, None]).flatten().tolist()
     if not all(map(math.isfinite, chosen)):
         raise NonFiniteError("the model's logits are not finite")
-    for row, token, logprob in zip(rows, tokens.tolist(), chosen, strict=True):
+    for row, token, logprob, entropy in zip(rows, tokens.tolist(), chosen, spreads, strict=True):
         row.tokens.append(token)
         row.logprobs.append(logprob)
+        row.entropy += entropy
 
 
 def _penalised(logits: Tensor, rows: Sequence[Row], penalty: float) -> Tensor:

@@ -36,6 +36,8 @@ class Response:
     """Over the full vocabulary, after temperature, before top-p, top-k and penalties."""
     stop_reason: Literal["stop", "length"]
     weight_version: int
+    entropy: float | None = None
+    """The sum over its tokens of the entropy of that same distribution, if the engine knows it."""
 
 
 Sample = Callable[[Sequence[Request], SamplingSettings], list[list[Response]]]

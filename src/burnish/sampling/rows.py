@@ -1,7 +1,7 @@
 """A response in progress, and what must be done for it by whatever runs the model."""
 
 from collections import deque
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -17,6 +17,7 @@ class Row:
         self.prompt = prompt
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.entropy = 0.0
         self._random = np.random.default_rng(seed)
         self._settings = settings
 
@@ -33,7 +34,8 @@ class Row:
 
     def response(self, weight_version: int) -> Response:
         tokens, logprobs = tuple(self.tokens), tuple(self.logprobs)
-        return Response(tokens, logprobs, "stop" if self.stopped else "length", weight_version)
+        reason: Literal["stop", "length"] = "stop" if self.stopped else "length"
+        return Response(tokens, logprobs, reason, weight_version, self.entropy)
 
 
 class Decoder(Protocol):
