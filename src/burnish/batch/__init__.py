@@ -1,12 +1,14 @@
 """Episodes, and the flat batches with shared prefixes that the model is trained on."""
 
 from burnish.batch.episode import Episode, TokenSequence
+from burnish.batch.images import Image
 from burnish.batch.layout import Batch, PrefixTree, Segment, Targets, build_batch
 from burnish.batch.splitting import split_episodes
 
 __all__ = [
     "Batch",
     "Episode",
+    "Image",
     "PrefixTree",
     "Segment",
     "Targets",

@@ -8,11 +8,15 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from burnish.batch.images import Image, contents
+
 
 @dataclass(frozen=True)
 class TokenSequence:
     tokens: tuple[int, ...]
     trained: tuple[bool, ...]
+    images: tuple[Image, ...] = ()
+    """In the order of their placeholders."""
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.trained):
@@ -28,6 +32,11 @@ class TokenSequence:
         """The tokens that the model must read: those before the last target."""
         return self.tokens[: self.targets[-1]] if self.targets else ()
 
+    @cached_property
+    def contents(self) -> tuple[int, ...]:
+        """What decides how much of its inputs another sequence shares."""
+        return contents(self.inputs, self.images)
+
 
 @dataclass(frozen=True, eq=False)
 class Episode:
@@ -38,9 +47,11 @@ class Episode:
     """One number for each target, such as its advantage or its weight in the loss."""
 
     @classmethod
-    def from_response(cls, prompt: Sequence[int], response: Sequence[int]) -> Self:
+    def from_response(
+        cls, prompt: Sequence[int], response: Sequence[int], images: tuple[Image, ...] = ()
+    ) -> Self:
         trained = (False,) * len(prompt) + (True,) * len(response)
-        return cls((TokenSequence((*prompt, *response), trained),))
+        return cls((TokenSequence((*prompt, *response), trained, images),))
 
     @property
     def target_count(self) -> int:

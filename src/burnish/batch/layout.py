@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from burnish.batch.episode import Episode
+from burnish.batch.images import Image, contents, located
 
 Indices = NDArray[np.int64]
 
@@ -37,16 +38,25 @@ class PrefixTree:
     segments: tuple[Segment, ...]
     paths: tuple[Indices, ...]
     """For each sequence, in the order given, where its tokens lie."""
+    images: tuple[tuple[Image, Indices], ...] = ()
+    """Each with the places of its placeholders. One in a shared prefix is here once."""
 
     @classmethod
-    def of(cls, sequences: Sequence[tuple[int, ...]], share: bool = True) -> Self:
+    def of(
+        cls,
+        sequences: Sequence[tuple[int, ...]],
+        share: bool = True,
+        images: Sequence[Sequence[Image]] = (),
+    ) -> Self:
+        """`images` has each sequence's own. Placeholders are shared only if their image is."""
+        images = images or [()] * len(sequences)
         size = sum(map(len, sequences))
         tokens, positions, reach = np.empty((3, size), dtype=np.int64)
         segments: list[Segment] = []
         path = np.empty(0, dtype=np.int64)
         paths = [path] * len(sequences)
         stop = 0
-        for index, shared in walk(sequences, share):
+        for index, shared in walk(list(map(contents, sequences, images)), share):
             sequence = sequences[index]
             start, stop = stop, stop + len(sequence) - shared
             paths[index] = path = np.concatenate([path[:shared], np.arange(start, stop)])
@@ -55,7 +65,13 @@ class PrefixTree:
                 positions[start:stop] = np.arange(shared, len(sequence))
                 reach[path] = stop
                 segments.append(Segment(start, stop, int(path[shared - 1]) if shared else -1))
-        return cls(tokens[:stop], positions[:stop], reach[:stop], tuple(segments), tuple(paths))
+        placed = {
+            path[places[0]]: (image, path[places])
+            for sequence, own, path in zip(sequences, images, paths, strict=True)
+            for image, places in located(sequence, own)
+        }
+        columns = tokens[:stop], positions[:stop], reach[:stop]
+        return cls(*columns, tuple(segments), tuple(paths), tuple(placed.values()))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -101,7 +117,7 @@ def build_batch(
 ) -> Batch:
     """Lay out episodes that carry the same named values."""
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
-    tree = PrefixTree.of([sequence.inputs for sequence in sequences], share)
+    tree = PrefixTree.of([s.inputs for s in sequences], share, [s.images for s in sequences])
     position = np.concatenate(
         [path[[i - 1 for i in s.targets]] for s, path in zip(sequences, tree.paths, strict=True)]
     )

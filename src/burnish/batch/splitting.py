@@ -21,7 +21,7 @@ def split_episodes(
     A group that is split repeats its prefix. An episode is never split, so one that exceeds the
     budget is a micro-batch by itself. Episodes without targets need no pass, and are left out.
     """
-    ordered = sorted((e for e in episodes if e.target_count), key=lambda e: e.sequences[0].inputs)
+    ordered = sorted((e for e in episodes if e.target_count), key=lambda e: e.sequences[0].contents)
     costs = _costs(ordered, share)
     fewest = len(_starts(costs, budget))
     tightest = bisect_left(range(budget), True, key=lambda b: len(_starts(costs, b)) <= fewest)
@@ -33,7 +33,7 @@ def _costs(episodes: Sequence[Episode], share: bool) -> list[_Cost]:
     costs = []
     previous: tuple[int, ...] = ()
     for episode in episodes:
-        inputs = [sequence.inputs for sequence in episode.sequences]
+        inputs = [sequence.contents for sequence in episode.sequences]
         alone = sum(len(inputs[index]) - shared for index, shared in walk(inputs, share))
         costs.append(_Cost(alone, alone - (shared_length(previous, inputs[0]) if share else 0)))
         previous = inputs[0]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from burnish.batch import Image
 from burnish.data.columns import as_text, first_present, lookup, plain_name, scalar_text
 from burnish.data.detection import NAMES
 from burnish.data.messages import as_messages, as_tools, is_chat
@@ -42,6 +43,7 @@ class Problem:
     answer: str | None
     row: Mapping[str, Any]
     place: str
+    images: tuple[Image, ...] = ()
 
 
 def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Part[Problem]]:

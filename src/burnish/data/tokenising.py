@@ -4,13 +4,13 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
-from burnish.batch import TokenSequence
+from burnish.batch import Image, TokenSequence
 from burnish.data.records import BadRow
 from burnish.data.rendering import Passage, Renderer
 from burnish.errors import InputError
-from burnish.templates import ChatTemplate
+from burnish.templates import ChatTemplate, Message
 
 
 class Tokens(NamedTuple):
@@ -25,6 +25,26 @@ class Tokens(NamedTuple):
         return TokenSequence(tuple(self.ids[:length]), tuple(trained[:length]))
 
 
+class EncodedPrompt(NamedTuple):
+    text: str
+    """As the template wrote it, with one placeholder for each image."""
+    tokens: tuple[int, ...]
+    images: tuple[Image, ...]
+
+
+class Described(Protocol):
+    """What an encoder needs to know of a model."""
+
+    @property
+    def tokenizer(self) -> Any: ...
+    @property
+    def template(self) -> ChatTemplate | None: ...
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def pad_id(self) -> int | None: ...
+
+
 @dataclass(frozen=True)
 class Encoder:
     """All that decides how text becomes a model's tokens."""
@@ -36,6 +56,10 @@ class Encoder:
     system_prompt: str | None = None
     pad_id: int | None = None
     """The model's own, which a reward model passes over at the end of a text."""
+
+    @classmethod
+    def of(cls, model: Described, system_prompt: str | None = None) -> Self:
+        return cls(model.tokenizer, model.template, model.vocabulary, system_prompt, model.pad_id)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -58,6 +82,25 @@ class Encoder:
         # A template writes its own special tokens, and adding them again would double the first.
         encodings = self._backend.encode_batch(valid, add_special_tokens=False)
         return [self._tokens(*pair, close) for pair in zip(passages, encodings, strict=True)]
+
+    def prompt(
+        self,
+        prompt: str | list[Message],
+        tools: Any = None,
+        system: str = "",
+        images: Sequence[Image] = (),
+    ) -> EncodedPrompt:
+        """What the model is to reply to. Raises `BadRow` or `TemplateRefusal`.
+
+        `system` is the row's own. The images take the first `<image>` markers, in order.
+        """
+        if images:
+            raise BadRow("it has images, but the model reads only text")
+        (passage,) = self.renderer.prompt(prompt, tools, system).passages
+        (tokens,) = self.encode([passage], close=False)
+        if isinstance(tokens, BadRow):
+            raise tokens
+        return EncodedPrompt(passage.text, tuple(tokens.ids), ())
 
     def for_reward(self, tokens: Tokens) -> TokenSequence:
         """One target, predicted at the token where transformers reads a classifier's score."""

@@ -65,7 +65,7 @@ class Conversation:
         self.messages: list[Message] = []
         """The chat so far. Clear it to start again."""
         self._context = context_length(source.config) or _LENGTH_WITHOUT_CONTEXT
-        self._encoder = Encoder(source.tokenizer, source.tokens.template, source.vocabulary, system)
+        self._encoder = Encoder.of(source, system)
         self._sampler = LocalSampler(policy, slots=1, prefill_tokens=self._context)
         self._settings = SamplingSettings(**settings, stop_ids=source.tokens.stop_ids)
         self._seed = secrets.randbits(63) if seed is None else seed
@@ -96,16 +96,13 @@ class Conversation:
                 else question["content"]
             )
             try:
-                (passage,) = self._encoder.renderer.prompt(chat).passages
-            except TemplateRefusal as refusal:
+                text, tokens, _ = self._encoder.prompt(chat)
+            except (BadRow, TemplateRefusal) as refusal:
                 raise InputError(f"This message cannot be sent: {refusal}.") from None
-            (tokens,) = self._encoder.encode([passage], close=False)
-            if isinstance(tokens, BadRow):
-                raise InputError(f"This message cannot be sent: {tokens}.")
-            if len(tokens.ids) <= room:
+            if len(tokens) <= room:
                 if start:
                     log.warning("The first %d messages no longer fit the model's context.", start)
-                return passage.text, tuple(tokens.ids)
+                return text, tokens
         raise InputError(
             f"This message is too long for the model's context of {self._context} tokens."
         )

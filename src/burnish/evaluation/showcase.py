@@ -27,26 +27,21 @@ class Asked(NamedTuple):
 def showcase_requests(recipe: Recipe, source: ModelSource) -> list[Asked]:
     if not recipe.showcase.prompts:
         return []
-    encoder = Encoder(source.tokenizer, source.tokens.template, source.vocabulary)
+    encoder = Encoder.of(source)
     room = (context_length(source.config) or 2**62) - int(recipe.sampling.max_new_tokens)
     systems = recipe.showcase.system_prompts or [recipe.data.system_prompt or ""]
     asked = []
     for prompt, system in product(recipe.showcase.prompts, systems):
         try:
-            (passage,) = encoder.renderer.prompt(prompt, system=system).passages
-            (tokens,) = encoder.encode([passage], close=False)
-            if isinstance(tokens, BadRow):
-                raise tokens
-            if len(tokens.ids) > room:
+            text, tokens, _ = encoder.prompt(prompt, system=system)
+            if len(tokens) > room:
                 raise BadRow("it leaves no room for sampling.max_new_tokens in the model's context")
         except (BadRow, TemplateRefusal) as cause:
             raise InputError(
                 f"showcase.prompts: {prompt!r:.60} cannot be asked: {cause}."
             ) from None
         seed = derive_seed(recipe.train.seed, "showcase", prompt, system)
-        asked.append(
-            Asked(system or None, prompt, passage.text, Request(tuple(tokens.ids), (seed,)))
-        )
+        asked.append(Asked(system or None, prompt, text, Request(tokens, (seed,))))
     return asked
 
 

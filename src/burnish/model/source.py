@@ -15,6 +15,7 @@ from burnish.model.configuring import load_config
 from burnish.model.locating import Location, locate, reading_model
 from burnish.model.tokens import Prompting, Tokens, open_tokens
 from burnish.recipe.model import Lora, Model
+from burnish.templates import ChatTemplate
 
 BASE_FILE = "base_model.json"
 """Beside an adapter: its base's fingerprint, config overrides, dtype and quantisation."""
@@ -49,6 +50,10 @@ class ModelSource:
     @property
     def tokenizer(self) -> Any:
         return self.tokens.tokenizer
+
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self.tokens.template
 
     @property
     def pad_id(self) -> int | None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from burnish.batch import Image
+
 
 @dataclass(frozen=True)
 class SamplingSettings:
@@ -26,6 +28,8 @@ class Request:
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
     """One for each response. A response's randomness comes from its seed alone."""
+    images: tuple[Image, ...] = ()
+    """Those that the prompt's placeholders stand for."""
 
 
 @dataclass(frozen=True)
