@@ -1,5 +1,6 @@
 """Tasks that are generated rather than read."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from burnish.seeds import derive_seed
 
 _OPERANDS = range(2, 50)
 _HELD_OUT_PAIRS = 128
+_PRODUCTS = 4096
 
 
 def addition(held_out: bool) -> list[dict[str, Any]]:
@@ -24,4 +26,18 @@ def addition(held_out: bool) -> list[dict[str, Any]]:
     ]
 
 
-TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {"addition": addition}
+def products(held_out: bool) -> list[dict[str, Any]]:
+    """Three digits by two: hard for a small model alone, and easy with a calculator."""
+    pairs = random.Random(derive_seed("products")).sample(
+        [(a, b) for a in range(100, 1000) for b in range(11, 100)], _HELD_OUT_PAIRS + _PRODUCTS
+    )
+    return [
+        {"prompt": f"What is {a} * {b}?", "answer": str(a * b), "answer_format": "last_number"}
+        for a, b in (pairs[:_HELD_OUT_PAIRS] if held_out else pairs[_HELD_OUT_PAIRS:])
+    ]
+
+
+TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
+    "addition": addition,
+    "products": products,
+}

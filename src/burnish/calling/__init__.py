@@ -1,0 +1,7 @@
+"""Call what may fail or hang, such as a user's function or a server, within limits."""
+
+from burnish.calling.caller import Caller
+from burnish.calling.failures import CallError, Failure
+from burnish.calling.web import http_client, post_json, public_url
+
+__all__ = ["CallError", "Caller", "Failure", "http_client", "post_json", "public_url"]

@@ -1,0 +1,114 @@
+"""Many calls, with a limit on how many run at once, a time-out and retries."""
+
+import heapq
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from burnish.calling.failures import Failure, TimedOut
+from burnish.calling.places import POLL_SECONDS, EventLoop, on_main_thread, on_new_thread
+
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 30.0
+# Waiting out every call to something that is dead could take hours.
+_TIME_OUTS_TO_GIVE_UP = 16
+
+
+class _Try(NamedTuple):
+    not_before: float
+    position: int
+    retries: int
+
+
+@dataclass
+class _Running:
+    attempt: _Try
+    future: Future[Any]
+    deadline: float
+
+
+class Caller:
+    """With a concurrency of 1, plain functions run on the main thread, where signals work."""
+
+    def __init__(
+        self,
+        concurrency: int,
+        timeout: float,
+        retries: int,
+        check: Callable[[], None] = lambda: None,
+        backoff: float = 0.5,
+    ) -> None:
+        """`timeout` is for each try. `backoff` is the first pause, which then doubles."""
+        self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
+        self._check, self._backoff = check, backoff
+        self._loop: EventLoop | None = None
+
+    def map(self, calls: Sequence[Callable[[], T | Awaitable[T]]]) -> list[T | Failure]:
+        """The results, in order. After many time-outs in a row, the other calls fail untried."""
+        results: dict[int, Any] = {}
+        waiting = [_Try(0.0, position, 0) for position in range(len(calls))]
+        running: list[_Running] = []
+        time_outs = 0
+        try:
+            while (waiting or running) and time_outs < _TIME_OUTS_TO_GIVE_UP + self._concurrency:
+                self._check()
+                self._start_due(calls, waiting, running)
+                for attempt, result in self._finished(running):
+                    results[attempt.position] = result
+                    failed = isinstance(result, Failure)
+                    time_outs = time_outs + 1 if failed and type(result.error) is TimedOut else 0
+                    if failed and result.worth_retrying and attempt.retries < self._retries:
+                        heapq.heappush(waiting, self._again(attempt))
+        finally:
+            for call in running:
+                call.future.cancel()
+        untried = Failure(TimedOut(self._timeout))
+        return [results.get(position, untried) for position in range(len(calls))]
+
+    def close(self) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close()
+
+    def _start_due(
+        self, calls: Sequence[Callable[[], Any]], waiting: list[_Try], running: list[_Running]
+    ) -> None:
+        inline = self._concurrency == 1 and threading.current_thread() is threading.main_thread()
+        while waiting and len(running) < self._concurrency:
+            if waiting[0].not_before > (now := time.monotonic()):
+                if not running:
+                    time.sleep(min(POLL_SECONDS, waiting[0].not_before - now))
+                return
+            attempt = heapq.heappop(waiting)
+            call = calls[attempt.position]
+            future = (
+                on_main_thread(call, self._timeout, self._check) if inline else on_new_thread(call)
+            )
+            running.append(_Running(attempt, future, now + self._timeout))
+
+    def _finished(self, running: list[_Running]) -> Iterator[tuple[_Try, Any]]:
+        """Wait a moment, and take out the calls that have ended or run out of time."""
+        wait([call.future for call in running], POLL_SECONDS, FIRST_COMPLETED)
+        for call in list(running):
+            if call.future.done():
+                result = call.future.result()
+            elif time.monotonic() >= call.deadline:
+                call.future.cancel()
+                result = Failure(TimedOut(self._timeout))
+            else:
+                continue
+            if inspect.isawaitable(result):
+                self._loop = self._loop or EventLoop()
+                call.future = self._loop.submit(result)
+            else:
+                running.remove(call)
+                yield call.attempt, result
+
+    def _again(self, attempt: _Try) -> _Try:
+        pause = min(self._backoff * 2 ** min(attempt.retries, 30), _LONGEST_PAUSE)
+        return _Try(time.monotonic() + pause, attempt.position, attempt.retries + 1)

@@ -1,0 +1,123 @@
+"""Where a call runs: the main thread, a thread of its own, or an event loop.
+
+Every thread here is a daemon, so that a hung call cannot keep the process from exiting.
+"""
+
+import asyncio
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from burnish.calling.failures import Failure, TimedOut
+
+POLL_SECONDS = 0.1
+
+
+class _Abandon(BaseException):
+    """Not an Exception, so that it passes through the call's own handlers."""
+
+
+def on_main_thread(
+    call: Callable[[], Any], timeout: float, check: Callable[[], None]
+) -> Future[Any]:
+    """Only here may a call use `signal.alarm`, as math-verify does. The future is done."""
+    future: Future[Any] = Future()
+    try:
+        with _abandoning(timeout, check):
+            result = _outcome(call)
+    except _Abandon:
+        result = Failure(TimedOut(timeout))
+        check()
+    future.set_result(result)
+    return future
+
+
+def on_new_thread(call: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=lambda: future.set_result(_outcome(call)), daemon=True).start()
+    return future
+
+
+class EventLoop:
+    """One loop for all calls, since async clients stay bound to the loop they first ran on."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        # Its own thread, because in a notebook the caller's already runs a loop.
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        async def outcome() -> Any:
+            try:
+                return await awaitable
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                return Failure(error)
+
+        return asyncio.run_coroutine_threadsafe(outcome(), self._loop)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(1)
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+
+def _outcome(call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (Exception, SystemExit) as error:
+        return Failure(error)
+
+
+@contextmanager
+def _abandoning(timeout: float, check: Callable[[], None]) -> Iterator[None]:
+    """Raise `_Abandon` in the main thread when time is up or `check` raises, until it leaves.
+
+    The signal is SIGVTALRM, which leaves SIGALRM to the call. A thread sends it to a call that
+    waits. The CPU timer sends it to one that never lets a thread run, such as `7**7**7**7`.
+    """
+    deadline, main, left = time.monotonic() + timeout, threading.get_ident(), threading.Event()
+
+    def is_due() -> bool:
+        with suppress(Exception):
+            check()
+            return time.monotonic() >= deadline
+        return True
+
+    def on_signal(number: int, frame: Any) -> None:
+        # Only inside the call: anywhere else it would cut the clean-up short.
+        if _is_inside_call(frame) and is_due():
+            raise _Abandon
+
+    def watch() -> None:
+        while not left.wait(POLL_SECONDS):
+            if is_due():
+                signal.pthread_kill(main, signal.SIGVTALRM)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    previous = signal.signal(signal.SIGVTALRM, on_signal)
+    signal.setitimer(signal.ITIMER_VIRTUAL, min(timeout, 1.0), POLL_SECONDS)
+    try:
+        yield
+    finally:
+        left.set()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        watcher.join()
+        # By default the signal ends the process, and one may still be on its way.
+        signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
+
+
+def _is_inside_call(frame: Any) -> bool:
+    while frame is not None and frame.f_code is not _outcome.__code__:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,54 @@
+"""JSON over HTTP, with errors that a `Caller` understands and that hold no secrets."""
+
+from typing import Any
+
+import httpx
+
+from burnish.calling.failures import CallError, TimedOut
+from burnish.recipe.environment import redact
+
+_BUSY = (408, 425, 429)
+_QUOTED_CHARACTERS = 200
+
+
+def http_client(timeout: float) -> httpx.Client:
+    """Safe to share between threads. The `Caller` limits how many requests are open."""
+    return httpx.Client(timeout=timeout, limits=httpx.Limits(max_connections=None))
+
+
+def public_url(url: str) -> str:
+    """Without the login and the query, where secrets are usually put."""
+    scheme, _, rest = redact(url).partition("://")
+    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+
+
+def post_json(client: httpx.Client, url: str, body: Any) -> Any:
+    """The parsed reply. Errors are `CallError`s whose text is to follow `public_url(url)`."""
+    try:
+        reply = client.post(url, json=body)
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol):
+        raise CallError("is not a valid http or https URL", retry=False) from None
+    except httpx.ReadTimeout:
+        raise TimedOut(client.timeout.read or 0) from None
+    except httpx.HTTPError as error:
+        cause = _without_secrets(str(error), url) or type(error).__name__
+        raise CallError(f"could not be reached: {cause}") from None
+    if not reply.is_success:
+        status, text = reply.status_code, _without_secrets(reply.text, url)
+        reason = f"answered with status {status}: {text}".removesuffix(": ")
+        raise CallError(reason, retry=reply.is_server_error or status in _BUSY)
+    try:
+        return reply.json()
+    except ValueError:
+        text = _without_secrets(reply.text, url)
+        raise CallError(f"answered with something other than JSON: {text!r}") from None
+
+
+def _without_secrets(text: str, url: str) -> str:
+    """Servers quote the request in their error pages."""
+    parsed = httpx.URL(url)
+    for secret in filter(None, [parsed.query.decode(), parsed.password]):
+        text = text.replace(secret, "***")
+    for value in (value for value in parsed.params.values() if len(value) >= 6):
+        text = text.replace(value, "***")
+    return " ".join(redact(text).split())[:_QUOTED_CHARACTERS].rstrip(".")
