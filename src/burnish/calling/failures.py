@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from burnish.user_code import describe_exception
 
+# The same call would raise these again.
+_MISTAKES = (ArithmeticError, AttributeError, ImportError, LookupError, NameError, TypeError)
+
 
 class CallError(Exception):
     """Raised by a call that can say what went wrong, and whether another try could help."""
@@ -31,4 +34,11 @@ class Failure:
 
     @property
     def worth_retrying(self) -> bool:
-        return self.error.retry if isinstance(self.error, CallError) else True
+        if isinstance(self.error, CallError):
+            return self.error.retry
+        return not isinstance(self.error, _MISTAKES)
+
+    @property
+    def is_exception(self) -> bool:
+        """Whether the called code raised it, unlike a time-out or a server's refusal."""
+        return not isinstance(self.error, CallError)

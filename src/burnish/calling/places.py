@@ -26,12 +26,11 @@ def on_main_thread(
 ) -> Future[Any]:
     """Only here may a call use `signal.alarm`, as math-verify does. The future is done."""
     future: Future[Any] = Future()
-    try:
-        with _abandoning(timeout, check):
-            result = _outcome(call)
-    except _Abandon:
-        result = Failure(TimedOut(timeout))
+    with _abandoning(timeout, check) as abandoned, suppress(_Abandon):
+        result = _outcome(call)
+    if abandoned:  # Also if a bare `except` caught it, and made up a result.
         check()
+        result = Failure(TimedOut(timeout))
     future.set_result(result)
     return future
 
@@ -79,13 +78,14 @@ def _outcome(call: Callable[[], Any]) -> Any:
 
 
 @contextmanager
-def _abandoning(timeout: float, check: Callable[[], None]) -> Iterator[None]:
+def _abandoning(timeout: float, check: Callable[[], None]) -> Iterator[list[int]]:
     """Raise `_Abandon` in the main thread when time is up or `check` raises, until it leaves.
 
     The signal is SIGVTALRM, which leaves SIGALRM to the call. A thread sends it to a call that
     waits. The CPU timer sends it to one that never lets a thread run, such as `7**7**7**7`.
     """
     deadline, main, left = time.monotonic() + timeout, threading.get_ident(), threading.Event()
+    raised: list[int] = []
 
     def is_due() -> bool:
         with suppress(Exception):
@@ -96,6 +96,7 @@ def _abandoning(timeout: float, check: Callable[[], None]) -> Iterator[None]:
     def on_signal(number: int, frame: Any) -> None:
         # Only inside the call: anywhere else it would cut the clean-up short.
         if _is_inside_call(frame) and is_due():
+            raised.append(number)
             raise _Abandon
 
     def watch() -> None:
@@ -108,7 +109,7 @@ def _abandoning(timeout: float, check: Callable[[], None]) -> Iterator[None]:
     previous = signal.signal(signal.SIGVTALRM, on_signal)
     signal.setitimer(signal.ITIMER_VIRTUAL, min(timeout, 1.0), POLL_SECONDS)
     try:
-        yield
+        yield raised
     finally:
         left.set()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)

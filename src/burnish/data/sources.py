@@ -13,9 +13,10 @@ import xxhash
 from burnish.data.download import download
 from burnish.data.files import SUFFIXES, read_file, suffix_of
 from burnish.data.files.arrow import numbered
+from burnish.data.gym import gym_rows
 from burnish.data.records import Record
 from burnish.data.tasks import TASKS
-from burnish.errors import InputError, did_you_mean, first_line
+from burnish.errors import InputError, first_line
 from burnish.recipe.data import TASK_PREFIX, Role, Rows, Source
 
 log = logging.getLogger(__name__)
@@ -114,10 +115,10 @@ def _choose_split(available: Iterable[str], source: Source, role: Role) -> str:
 
 def _from_task(source: Source, role: Role) -> Origin:
     name = source.path.removeprefix(TASK_PREFIX)
-    if name not in TASKS:
-        raise InputError(f"data.{role}: there is no task {name!r}. {did_you_mean(name, TASKS)}")
     held_out = _choose_split(("train", "test"), source, role) == "test"
-    return Origin(source.path, rows=TASKS[name](held_out))
+    if name in TASKS:
+        return Origin(source.path, rows=TASKS[name](held_out))
+    return Origin(source.path, rows=gym_rows(name, held_out, f"data.{role}"))
 
 
 def _from_folder(folder: Path, source: Source, role: Role) -> Origin:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from burnish.data.shapes import shapes
 from burnish.seeds import derive_seed
 
 _OPERANDS = range(2, 50)
@@ -40,4 +41,5 @@ def products(held_out: bool) -> list[dict[str, Any]]:
 TASKS: dict[str, Callable[[bool], list[dict[str, Any]]]] = {
     "addition": addition,
     "products": products,
+    "shapes": shapes,
 }

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from burnish.recipe.rewards import LIMITS, RewardSettings, identity
+
 # Layout, cadence, tracking and location. None of them changes what a given batch teaches the model.
 _FREE = (
     "device",
@@ -36,6 +38,10 @@ class Change:
         """`longer` says whether the run now has more steps than before."""
         if self.key in _DURATION:
             return longer
+        if self.key.startswith("reward."):
+            setting = self.key.split(".", 2)[2]
+            moved = setting == "source" and identity(self.old) == identity(self.new)
+            return moved or setting in LIMITS
         return any(self.key == free or self.key.startswith(f"{free}.") for free in _FREE)
 
     def __str__(self) -> str:
@@ -48,5 +54,12 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") ->
         before, after = old.get(name), new.get(name)
         if isinstance(before, Mapping) and isinstance(after, Mapping):
             yield from changes(before, after, f"{prefix}{name}.")
+        elif prefix + name == "reward" and before and after and len(before) == len(after):
+            yield from changes(_by_position(before), _by_position(after), "reward.")
         elif before != after:
             yield Change(prefix + name, before, after)
+
+
+def _by_position(rewards: list[Any]) -> dict[str, Any]:
+    """With every setting, so that a plain item compares with a mapping."""
+    return {str(index): RewardSettings.of(item).model_dump() for index, item in enumerate(rewards)}

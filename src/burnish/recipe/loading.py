@@ -93,6 +93,8 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
     if not equals or not all([*parents, leaf]):
         raise InputError(f"{override!r}: write an override as key=value, like optimizer.lr=1e-5.")
     section = settings
+    if parents[:1] == ["reward"] and len(parents) > 1 and parents[1].isdecimal():
+        section, parents = _reward_at(int(parents[1]), settings, key), parents[2:]
     for depth, name in enumerate(parents, start=1):
         names_a_source = depth == 2 and parents[0] == "data" and name in ROLES
         if names_a_source and isinstance(section.get(name), str):
@@ -107,6 +109,17 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         if leaf in pair and value:
             section.pop(pair[1 - pair.index(leaf)], None)
     section[leaf] = value
+
+
+def _reward_at(index: int, settings: dict[str, Any], key: str) -> dict[str, Any]:
+    """Turn an item of the list into a mapping, so that `reward.0.timeout=5` works on any."""
+    given = settings.get("reward") or []
+    settings["reward"] = items = list(given) if isinstance(given, list | tuple) else [given]
+    if index >= len(items):
+        raise InputError(f"{key}: the recipe has {len(items)} rewards, which are counted from 0.")
+    item = _copy(items[index])
+    items[index] = item if isinstance(item, dict) else {"source": item}
+    return items[index]
 
 
 def _name_of(settings: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """A recipe and its sections. docs/settings.md is generated from their docstrings."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, field_serializer, field_validator, model_validator
@@ -19,11 +18,11 @@ from burnish.recipe.fields import (
     Section,
     Share,
     Text,
-    describe_code,
 )
 from burnish.recipe.interaction import Interaction
 from burnish.recipe.methods import Method
 from burnish.recipe.model import Model
+from burnish.recipe.rewards import RewardItem, RewardSettings
 
 Precision = Literal["fp32", "bf16", "bf16-pure", "fp16"]
 
@@ -226,8 +225,8 @@ class Recipe(Section):
     model: Model
     method: Method
     data: Data
-    reward: OneOrMore[Text | Callable[..., Any]] = []
-    """RL: one or more of math, file.py:function and model:NAME. Their scores are added."""
+    reward: OneOrMore[RewardItem] = []
+    """RL: one or more graders, file.py:function, URLs, model:NAME, or mappings of these keys."""
     environment: Interaction | None = None
     """RL over several turns: calculator, file.py:Class, or a mapping with the keys below."""
     sampling: Sampling = Sampling()
@@ -246,8 +245,8 @@ class Recipe(Section):
     """The run folder. Default: runs/ and the recipe's name."""
 
     @field_serializer("reward")
-    def _name_functions(self, rewards: list[str | Callable[..., Any]]) -> list[str]:
-        return [describe_code(reward) for reward in rewards]
+    def _store_rewards(self, rewards: list[RewardItem]) -> list[str | dict[str, Any]]:
+        return [RewardSettings.of(reward).stored() for reward in rewards]
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -1,154 +1,102 @@
-"""Users' reward functions, called as TRL calls them."""
+"""A user's reward function, called as the system that it was written for calls it."""
 
-import asyncio
-import copy
 import inspect
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
-import xxhash
-
 from burnish.data import Problem
-from burnish.errors import InputError, did_you_mean
-from burnish.recipe.fields import function_name
+from burnish.errors import InputError
+from burnish.recipe.rewards import RewardSettings
+from burnish.rewards.called import CalledReward, Defaults
+from burnish.rewards.inputs import Texts
 from burnish.rewards.protocol import Attempt, Context
+from burnish.rewards.replies import Reply
+from burnish.rewards.signatures import CONVENTIONS, Arguments, Offer, detect
+from burnish.user_code import UserCode
 
-_SIGNATURE = "def reward(prompts, completions, **columns) -> list[float | None]"
+_ASYNC_CONCURRENCY, _RETRIES = 8, 2
 
 
-class FunctionReward:
-    def __init__(self, function: Callable[..., Any], label: str, fingerprint: str) -> None:
-        self.name, self.fingerprint = function_name(function), fingerprint
-        self._function, self._label = function, label
-        self._parameters = inspect.signature(function).parameters
-        # One loop for all calls, since async clients stay bound to the loop they first ran on.
-        self._loop: asyncio.AbstractEventLoop | None = None
+class FunctionReward(CalledReward):
+    def __init__(
+        self, code: UserCode, settings: RewardSettings, texts: Texts, check: Callable[[], None]
+    ) -> None:
+        self.name, self.label, self.fingerprint = code.name, code.label, code.fingerprint
+        self._function, self._args, self._texts = code.function, settings.args, texts
+        self._signature = inspect.signature(code.function)
+        parameters = self._signature.parameters.values()
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._style = detect(code.function) if settings.signature == "auto" else settings.signature
+        self._convention = convention = CONVENTIONS[self._style]
         self._columns: dict[str, None] = {}
+        if settings.changed("batch_size") and not convention.takes_lists:
+            raise InputError(
+                f"reward: {self.label} has the {self._style} signature, which takes one response "
+                "at a time. Remove batch_size."
+            )
+        is_async = _is_async(code.function)
+        self.description = f"{'async ' * is_async}function, {self._style} signature"
+        defaults = Defaults(convention.batch_size, _ASYNC_CONCURRENCY if is_async else 1, _RETRIES)
+        super().__init__(settings, defaults, check)
 
     def check(self, problems: Sequence[Problem]) -> None:
         # Every call gets every column, also when no row of its batch has some of them.
         self._columns |= dict.fromkeys(str(name) for problem in problems for name in problem.row)
-        offered = self._arguments([Attempt(problems[0], (), "")], Context())
-        for name, parameter in self._parameters.items():
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if not variadic and parameter.default is parameter.empty and name not in offered:
-                raise InputError(
-                    f"reward: {self._label} needs {name!r}, which is not a column of the data. "
-                    f"It can have: {', '.join(offered)}. The form is: {_SIGNATURE}"
-                )
-
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
-        arguments = self._arguments(attempts, context)
-        if all(p.kind != p.VAR_KEYWORD for p in self._parameters.values()):
-            arguments = {name: arguments[name] for name in self._parameters if name in arguments}
-        with _users_code(self._label):
-            scores = self._function(**arguments)
-            if inspect.isawaitable(scores):
-                self._loop = self._loop or asyncio.new_event_loop()
-                with ThreadPoolExecutor(1) as thread:  # A notebook's thread already runs a loop.
-                    scores = thread.submit(self._loop.run_until_complete, scores).result()
-        return self._as_numbers(scores, len(attempts))
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.close()
-            self._loop = None
-
-    def _arguments(self, attempts: Sequence[Attempt], context: Context) -> dict[str, Any]:
-        problems = [attempt.problem for attempt in attempts]
-        columns = {name: [p.row.get(name) for p in problems] for name in self._columns}
-        if any(problem.answer is not None for problem in problems):
-            columns.setdefault("answer", [problem.answer for problem in problems])
-        columns.pop("prompt", None)
-        # Copies, so that a function that edits its arguments cannot alter later epochs.
-        return copy.deepcopy(columns | {"prompts": [problem.prompt for problem in problems]}) | {
-            "completions": [_completion(attempt) for attempt in attempts],
-            "completion_ids": [list(attempt.tokens) for attempt in attempts],
-            "trainer_state": SimpleNamespace(
-                global_step=context.steps_done, max_steps=context.steps
-            ),
-            "log_metric": lambda name, value: context.metrics[name].append(float(value)),
-            "log_extra": lambda name, values: context.extras.update({name: list(values)}),
-        }
-
-    def _as_numbers(self, scores: Any, count: int) -> list[float | None]:
-        scores = scores.tolist() if hasattr(scores, "tolist") else scores
-        if not isinstance(scores, list | tuple) or len(scores) != count:
-            got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:80]
-            raise InputError(
-                f"reward: {self._label} must return a list with one score for each of its "
-                f"{count} completions, but returned {got}."
-            )
-        return [None if score is None else self._as_number(score) for score in scores]
-
-    def _as_number(self, score: Any) -> float:
+        attempts = [Attempt(problems[0], (), "")]
+        positional, offered = self._offered(attempts, Context(), self._new_reply(attempts))
+        for name in self._args.keys() & offered.keys():
+            raise InputError(f"reward: {self.label} is already given {name!r}. Drop it from args.")
         try:
-            if not isinstance(score, str | bytes | Mapping):
-                return float(score)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise InputError(
-            f"reward: {self._label} returned {score!r:.80} as a score. Return numbers or None."
+            self._signature.bind(*positional, **self._taken(offered))
+        except TypeError as error:
+            raise InputError(f"reward: {self.label} {self._misfit(error, offered)}") from None
+
+    def _calls(
+        self, batches: Sequence[Sequence[Attempt]], context: Context
+    ) -> list[Callable[[], Reply | Awaitable[Reply]]]:
+        return [partial(self._ask, batch, context) for batch in batches]
+
+    def _ask(self, attempts: Sequence[Attempt], context: Context) -> Reply | Awaitable[Reply]:
+        reply = self._new_reply(attempts)
+        positional, offered = self._offered(attempts, context, reply)
+
+        def read(result: Any) -> Reply:
+            self._convention.read(reply, result)
+            return reply
+
+        async def read_later(result: Awaitable[Any]) -> Reply:
+            return read(await result)
+
+        result = self._function(*positional, **self._taken(offered))
+        return read_later(result) if inspect.isawaitable(result) else read(result)
+
+    def _offered(self, attempts: Sequence[Attempt], context: Context, reply: Reply) -> Arguments:
+        first = next(iter(self._signature.parameters), "")
+        offer = Offer(attempts, context, reply, self._columns, self._texts, first)
+        return self._convention.arguments(offer)
+
+    def _taken(self, offered: dict[str, Any]) -> dict[str, Any]:
+        names = self._signature.parameters
+        return {k: v for k, v in offered.items() if self._takes_any or k in names} | self._args
+
+    def _misfit(self, error: TypeError, offered: dict[str, Any]) -> str:
+        cause, _, name = str(error).partition(": ")
+        if "unexpected keyword" in cause:
+            return f"cannot be given its args: it {error}. It takes {self._signature}."
+        advice = (
+            f"It is called with the {self._style} signature, {self._convention.form}. "
+            "If that is wrong, set signature; give other values in args."
+        )
+        if not cause.startswith("missing"):
+            return f"cannot be called: {error}. {advice}"
+        if self._style != "trl":
+            return f"needs {name}. {advice}"
+        return (
+            f"needs {name}, which is not a column of the data. "
+            f"It can have: {', '.join(offered)}. {advice}"
         )
 
 
-def _completion(attempt: Attempt) -> Any:
-    if isinstance(attempt.problem.prompt, str):
-        return attempt.text
-    return [{"role": "assistant", "content": attempt.text}]
-
-
-def from_callable(function: Callable[..., Any]) -> FunctionReward:
-    inner = getattr(function, "func", function)
-    try:
-        code = inspect.getsource(inner if inspect.isroutine(inner) else type(inner))
-    except (OSError, TypeError):  # Typed at a prompt, so there is no text to compare.
-        code = ""
-    return FunctionReward(
-        function, function_name(function), xxhash.xxh3_128_hexdigest(code.encode())
-    )
-
-
-def from_file(name: str, function: str) -> FunctionReward:
-    path = Path(name).expanduser().resolve()
-    if not path.is_file():
-        raise InputError(f"reward: there is no file {name}. Paths start from {Path.cwd()}.")
-    code = path.read_bytes()
-    fingerprint = xxhash.xxh3_128_hexdigest(code)
-    module = ModuleType(f"burnish_reward_{fingerprint}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # For the file's neighbours.
-    with _users_code(name):
-        # The very bytes that were fingerprinted run, never a stale cached copy.
-        exec(compile(code, path, "exec", dont_inherit=True), vars(module))
-    found = {key: value for key, value in vars(module).items() if callable(value)}
-    if function not in found:
-        hint = did_you_mean(function, found) if found else f"Add one: {_SIGNATURE}"
-        raise InputError(f"reward: {name} has no function {function!r}. {hint}")
-    return FunctionReward(found[function], f"{name}:{function}", fingerprint)
-
-
-@contextmanager
-def _users_code(label: str) -> Iterator[None]:
-    """Say where in the user's code an exception arose, in place of a traceback through ours."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not _is_library(frame.filename)]
-        where = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-        raise InputError(
-            f"reward: {label} raised {type(error).__name__}{where}: {error}"
-        ) from error
-
-
-def _is_library(file: str) -> bool:
-    return file == __file__ or file.startswith((sys.prefix + "/lib", sys.base_prefix + "/lib"))
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

@@ -1,11 +1,11 @@
 """A reward model's score as a reward."""
 
-import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
 
 from burnish.batch import Episode
+from burnish.calling import Failure
 from burnish.data import Encoder, Problem
 from burnish.data.examples import Chat, Text
 from burnish.data.records import BadRow
@@ -17,16 +17,16 @@ from burnish.model.configuring import context_length
 from burnish.model.loading import frozen_hardware
 from burnish.model.memory import Footprint
 from burnish.model.scoring import score_episodes
-from burnish.rewards.protocol import Attempt, Context
+from burnish.rewards.protocol import Attempt, Context, NoScore, Score
 from burnish.templates import TemplateRefusal
 
-log = logging.getLogger(__name__)
-
 _MICRO_BATCH_TOKENS = 2048
+_TOO_LONG = Failure(NoScore("cannot read so long a text"))
 
 
 class ModelReward:
     name = "model"
+    description = "reward model"
 
     def __init__(self, name: str, device: str) -> None:
         try:
@@ -35,7 +35,7 @@ class ModelReward:
             raise InputError(f"reward: {str(error).removeprefix('model.name: ')}") from None
         if not source.scalar:
             raise InputError(f"reward: {name} is not a reward model. Train one with method reward.")
-        self.fingerprint = source.fingerprint()
+        self.label, self.fingerprint = name, source.fingerprint()
         template, system = source.tokens.template, source.tokens.prompting.system_prompt
         self._encoder = Encoder(
             source.tokenizer, template, source.vocabulary, system, source.pad_id
@@ -52,7 +52,7 @@ class ModelReward:
     def check(self, problems: Sequence[Problem]) -> None:
         self._passage(problems[0], "?")
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         """A text that the model cannot read whole gets no score, rather than a wrong one."""
         self._policy = policy = self._policy or load_frozen(self._source, self._device)
         encoded = self._encoder.encode([self._passage(a.problem, a.text) for a in attempts])
@@ -61,9 +61,7 @@ class ModelReward:
             for index, tokens in enumerate(encoded)
             if not isinstance(tokens, BadRow) and len(tokens.ids) <= self._context
         ]
-        if unread := len(attempts) - len(episodes):
-            log.warning("%d responses are more than the reward model can read.", unread)
-        scores: list[float | None] = [math.nan] * len(attempts)
+        scores: list[Score] = [_TOO_LONG] * len(attempts)
         for targets, values in score_episodes(policy, episodes, _MICRO_BATCH_TOKENS):
             for slot, value in zip(targets.values["slot"].tolist(), values.tolist(), strict=True):
                 scores[int(slot)] = value

@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from burnish.calling import CallError, Failure
 from burnish.data import Problem
 from burnish.templates import Message
+
+Score = float | Failure | None
+"""None means that the reward does not apply. NaN and the infinities count as failures."""
+
+
+class NoScore(CallError):
+    """The scorer works, but has no number for this response."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,15 @@ class Context:
 
 class Reward(Protocol):
     name: str
+    label: str
+    """How messages refer to it."""
+    description: str
     fingerprint: str
     """Changes when the reward's code does."""
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuse, before any weights load, data that this reward cannot score."""
 
-    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
-        """None means that the reward does not apply; NaN, that it failed."""
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> Sequence[Score]: ...
 
     def close(self) -> None: ...

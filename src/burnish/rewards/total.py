@@ -1,20 +1,23 @@
-"""A recipe's rewards, added up."""
+"""A recipe's rewards, weighted and added up."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from burnish.calling import Failure
 from burnish.data import Problem
-from burnish.errors import InputError, did_you_mean
-from burnish.rewards.functions import from_callable, from_file
-from burnish.rewards.maths import MathReward
+from burnish.errors import InputError
+from burnish.recipe.rewards import RewardItem, RewardSettings
+from burnish.rewards.called import CalledReward
+from burnish.rewards.health import Health
+from burnish.rewards.inputs import Texts
+from burnish.rewards.loading import load_rewards
 from burnish.rewards.model import ModelReward
-from burnish.rewards.protocol import Attempt, Context, Reward
+from burnish.rewards.protocol import Attempt, Context, NoScore, Reward, Score
 
-_BUILT_IN = {"math": MathReward}
-_MODEL_PREFIX = "model:"
+_GRADERS = ("math", "exact", "choice", "gym")
+_NOT_FINITE = Failure(NoScore("gave NaN, an infinity or no number"))
 
 
 @dataclass(frozen=True)
@@ -22,55 +25,80 @@ class Scored:
     reward: float | None
     """None where no reward applied or one failed. That is not the same as a wrong answer."""
     parts: dict[str, float | None]
+    """Before weighting."""
 
 
 class Rewards:
-    def __init__(self, specs: Sequence[str | Callable[..., Any]], device: str = "cpu") -> None:
-        self._rewards: dict[str, Reward] = {}
-        for position, reward in enumerate((_load(spec, device) for spec in specs), start=1):
-            name = reward.name if reward.name not in self._rewards else f"{reward.name}_{position}"
-            self._rewards[name] = reward
+    def __init__(
+        self,
+        items: Sequence[RewardItem],
+        device: str = "cpu",
+        *,
+        check: Callable[[], None] = lambda: None,
+        tokenizer: Any = None,
+    ) -> None:
+        """`check` is polled while a scorer is waited for. `tokenizer` is the policy's."""
+        settings, self._texts = [RewardSettings.of(item) for item in items], Texts(tokenizer)
+        self._rewards = load_rewards(settings, device, self._texts, check)
+        self._weights = [own.weight for own in settings]
+        self._health = [Health(reward) for reward in self._rewards]
+        kinds = {r.name: own.kind for r, own in zip(self._rewards, settings, strict=True)}
+        self.grader: str | None = next((n for n, kind in kinds.items() if kind in _GRADERS), None)
+        """The part that says whether an answer is right: it is, if the part is 1."""
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {name: reward.fingerprint for name, reward in self._rewards.items()}
+        return {reward.name: reward.fingerprint for reward in self._rewards}
 
     @property
     def memory_bytes(self) -> int:
-        return sum(r.memory_bytes for r in self._rewards.values() if isinstance(r, ModelReward))
+        return sum(r.memory_bytes for r in self._rewards if isinstance(r, ModelReward))
 
     def check(self, problems: Sequence[Problem]) -> None:
-        for reward in self._rewards.values():
+        for reward in self._rewards:
             reward.check(problems)
 
+    def try_once(self, problem: Problem) -> list[str]:
+        """A line for each reward. Functions and remote scorers score a made-up response."""
+        lines = []
+        for reward, weight in zip(self._rewards, self._weights, strict=True):
+            trial = self._trial(reward, problem) if isinstance(reward, CalledReward) else ""
+            lines.append(f"{reward.name}: {reward.description}, weight {weight:g}{trial}")
+        return lines
+
     def score(self, attempts: Sequence[Attempt], context: Context) -> list[Scored]:
-        columns = [reward(attempts, context) for reward in self._rewards.values()]
-        return [self._add(scores) for scores in zip(*columns, strict=True)]
+        columns = []
+        for reward, health in zip(self._rewards, self._health, strict=True):
+            columns.append([_checked(score) for score in reward(attempts, context)])
+            health.see(attempts, columns[-1], context)
+        return [self._add([column[index] for column in columns]) for index in range(len(attempts))]
 
     def close(self) -> None:
-        for reward in self._rewards.values():
+        for reward in self._rewards:
             reward.close()
 
-    def _add(self, scores: Sequence[float | None]) -> Scored:
-        applied = [score for score in scores if score is not None]
-        usable = applied and math.isfinite(sum(applied))
-        finite = [s if s is not None and math.isfinite(s) else None for s in scores]
-        return Scored(
-            sum(applied) if usable else None, dict(zip(self._rewards, finite, strict=True))
-        )
+    def _trial(self, reward: Reward, problem: Problem) -> str:
+        attempt = self._texts.made_up(problem)
+        (score,) = reward([attempt], Context(steps=1))
+        if isinstance(score, Failure):
+            raise InputError(
+                f"reward: {reward.label} {score.reason.rstrip('.')}. It was tried on "
+                f"{problem.place}, with the response {attempt.text[:60]!r}."
+            ) from score.error
+        verdict = "does not apply to" if score is None else f"gives {score:g} to"
+        return f"; {verdict} the response {attempt.text[:40]!r}"
+
+    def _add(self, scores: Sequence[Score]) -> Scored:
+        weighted = list(zip(self._weights, scores, strict=True))
+        terms = [weight * score for weight, score in weighted if isinstance(score, float)]
+        failed = any(weight and isinstance(score, Failure) for weight, score in weighted)
+        usable = terms and not failed and math.isfinite(sum(terms))
+        parts = {
+            reward.name: score if isinstance(score, float) else None
+            for reward, score in zip(self._rewards, scores, strict=True)
+        }
+        return Scored(sum(terms) if usable else None, parts)
 
 
-def _load(spec: str | Callable[..., Any], device: str) -> Reward:
-    if not isinstance(spec, str):
-        return from_callable(spec)
-    if spec in _BUILT_IN:
-        return _BUILT_IN[spec]()
-    if spec.startswith(_MODEL_PREFIX) or Path(spec).expanduser().is_dir():
-        return ModelReward(spec.removeprefix(_MODEL_PREFIX), device)
-    path, _, function = spec.rpartition(":")
-    if path.endswith(".py") and function:
-        return from_file(path, function)
-    hint = "Write your own as file.py:function, and a reward model as model:NAME."
-    if ".py" not in spec:
-        hint = f"{did_you_mean(spec, _BUILT_IN)} {hint}"
-    raise InputError(f"reward: {spec!r} is not a reward. {hint}")
+def _checked(score: Score) -> Score:
+    return _NOT_FINITE if isinstance(score, float) and not math.isfinite(score) else score

@@ -21,7 +21,7 @@ def reference_answer(solution: str) -> str:
     """The answer of a GSM8K or MATH solution. Text without a marker is the answer itself."""
     if marked := _HASHES.findall(solution):
         return marked[-1].strip()
-    return _boxed(solution) or solution
+    return boxed(solution) or solution
 
 
 def final_answer(response: str, numeric: bool) -> str | None:
@@ -30,7 +30,7 @@ def final_answer(response: str, numeric: bool) -> str | None:
     `numeric` says that the right answer is a plain number, so that words around one can go.
     """
     if _BOX.search(response):
-        return _boxed(response)
+        return boxed(response)
     marked = [text for text in _HASHES.findall(response) if not _HEADING.match(tidy(text))]
     stated = marked[-1] if marked else _statement(response)
     if stated is not None and stated.lower().startswith("not "):
@@ -62,7 +62,7 @@ def _without_words(stated: str) -> str | None:
     return leading[0] if leading else last_number(stated)
 
 
-def _boxed(text: str) -> str | None:
+def boxed(text: str) -> str | None:
     """The last box, with the boxes listed just before it. None if it is unclosed or hedged."""
     boxes: list[str] = []
     end = 0

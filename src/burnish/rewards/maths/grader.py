@@ -4,9 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from burnish.data import Problem
-from burnish.data.columns import first_present
-from burnish.data.problems import ANSWER_COLUMNS
-from burnish.errors import InputError
+from burnish.rewards.inputs import require_answers
 from burnish.rewards.maths.extraction import final_answer, reference_answer
 from burnish.rewards.maths.numbers import last_number, parse_number
 from burnish.rewards.maths.symbolic import SymbolicChecker
@@ -19,26 +17,14 @@ _DECIMAL_PLACES = 6
 
 
 class MathReward:
-    name = "math"
-    fingerprint = "built-in"
+    name = label = "math"
+    fingerprint = description = "built-in"
 
     def __init__(self, deadline: float = 5.0) -> None:
         self._symbolic = SymbolicChecker(deadline)
 
     def check(self, problems: Sequence[Problem]) -> None:
-        lacking = [problem for problem in problems if problem.answer is None]
-        if not lacking:
-            return
-        row, place = lacking[0].row, lacking[0].place
-        if len(lacking) == len(problems) and not first_present(row, ANSWER_COLUMNS):
-            raise InputError(
-                f"{place}: no answer column (looked for {', '.join(ANSWER_COLUMNS)}). "
-                f"Set data.columns.answer to one of: {', '.join(map(str, row))}."
-            )
-        raise InputError(
-            f"{place}: the math reward needs an answer, as text or a number. "
-            f"Fill or remove the {len(lacking)} rows without one."
-        )
+        require_answers(problems, "math")
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[float | None]:
         verdicts = [

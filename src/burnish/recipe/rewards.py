@@ -1,0 +1,148 @@
+"""An item of a recipe's `reward` list."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, JsonValue, Tag, field_validator, model_validator
+
+from burnish.recipe.fields import (
+    Auto,
+    Count,
+    Natural,
+    Number,
+    Positive,
+    Section,
+    Text,
+    describe_code,
+)
+
+BUILT_IN = ("math", "exact", "choice", "format", "gym")
+MODEL_PREFIX = "model:"
+LIMITS = ("timeout", "concurrency", "retries")
+"""They decide whether a score arrives, not what it is, so they may change on resume."""
+
+Signature = Literal["trl", "verl", "verl-batch", "easyr1", "easyr1-sequential", "openrlhf"]
+
+_OWN_SETTINGS = {
+    "function": (*LIMITS, "batch_size", "signature", "args"),
+    "url": (*LIMITS, "batch_size", "protocol"),
+    "format": ("pattern",),
+    "exact": ("case_sensitive",),
+    "gym": ("timeout",),
+}
+_IN_WORDS = {"function": "a function", "url": "a URL", "model": "a reward model"}
+
+
+class RewardSettings(Section):
+    source: Text | Callable[..., Any] | list[Text]
+    """The reward, written as a plain item is; or a list of URLs that serve the same scorer."""
+    name: Text | None = None
+    """It is logged as reward_NAME. Default: the grader's or function's name, model or remote."""
+    weight: Number = 1.0
+    """Its score is multiplied by this. With 0 it is only logged."""
+    timeout: Positive | Auto = "auto"
+    """Seconds for one call; auto is 600 for a batch, 60 for one response and 10 for gym."""
+    concurrency: Count | Auto = "auto"
+    """Calls at the same time; auto is 1 for a plain function, and 8 for async or each URL."""
+    retries: Natural | Auto = "auto"
+    """Further tries of a call that failed; auto is 2 for a function and 4 for a URL."""
+    batch_size: Count | Auto = "auto"
+    """Most responses in one call; auto follows the signature or protocol."""
+    signature: Signature | Auto = "auto"
+    """How a function is called; auto goes by the names of its parameters."""
+    args: dict[str, JsonValue] = {}
+    """More keyword arguments for a function, like reward_kwargs in verl and EasyR1."""
+    protocol: Literal["auto", "openrlhf", "lightrft"] = "auto"
+    """What is sent to a URL; auto sends the keys of both."""
+    pattern: Text | None = None
+    """format: a regular expression for the whole response. Default: a think block, then text."""
+    case_sensitive: bool = False
+    """exact: capital and small letters differ."""
+
+    @classmethod
+    def of(cls, item: Any) -> Self:
+        """From an item in any of its forms."""
+        is_mapping = isinstance(item, Mapping | cls)
+        return cls.model_validate(item if is_mapping else {"source": item})
+
+    @property
+    def kind(self) -> str | None:
+        """A built-in name, function, url or model. None if the source is none of them."""
+        source = self.source
+        if callable(source):
+            return "function"
+        if isinstance(source, list) or _is_url(source):
+            return "url"
+        if source in BUILT_IN:
+            return source
+        if source.startswith(MODEL_PREFIX) or _is_folder(source):
+            return "model"
+        return "function" if re.search(r"\.py:[^:]+$|^<function ", source) else None
+
+    def stored(self) -> str | dict[str, Any]:
+        source = self.source if isinstance(self.source, list) else describe_code(self.source)
+        settings = {name: getattr(self, name) for name in self.changed()} | {"source": source}
+        return source if isinstance(source, str) and len(settings) == 1 else settings
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_metric(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[\w-]+", name):
+            raise ValueError(f"{name!r} cannot name a metric; use letters, digits, - and _")
+        return name
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        # A secret URL is stored as the variable that held it.
+        if isinstance(self.source, list) and not (
+            self.source and all(_is_url(url) or "${env." in url for url in self.source)
+        ):
+            raise ValueError("a list as the source must hold URLs; make other rewards items")
+        if (kind := self.kind) is None:
+            return self
+        allowed = ("name", "weight", *_OWN_SETTINGS.get(kind, ()))
+        for name in self.changed():
+            if name not in ("source", *allowed):
+                raise ValueError(
+                    f"{name} does not apply to {_IN_WORDS.get(kind, kind)}, which takes "
+                    f"{', '.join(allowed)}. Remove it"
+                )
+        return self
+
+
+def _form(item: Any) -> str:
+    return "settings" if isinstance(item, Mapping | RewardSettings) else "plain"
+
+
+RewardItem = Annotated[
+    Annotated[Text | Callable[..., Any], Tag("plain")] | Annotated[RewardSettings, Tag("settings")],
+    Discriminator(_form),
+]
+
+
+def identity(stored: Any) -> str:
+    """What a stored item is, whatever its limits, and wherever its server is now."""
+    settings = RewardSettings.of(stored)
+    return "a remote scorer" if settings.kind == "url" else str(settings.source)
+
+
+def _is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def _is_folder(source: str) -> bool:
+    try:
+        return Path(source).expanduser().is_dir()
+    except (OSError, RuntimeError):  # Too long for a path, or the home of no known user.
+        return False

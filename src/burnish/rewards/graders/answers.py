@@ -1,0 +1,40 @@
+"""Find the answer, in words, that a response gives."""
+
+import re
+
+from burnish.rewards.maths.extraction import boxed
+
+_STATEMENT = re.compile(
+    r"\b(?:answer|correct (?:option|choice))\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:)|^####(?= )",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}")
+_DRESS = " *`\"'\N{LEFT DOUBLE QUOTATION MARK}\N{RIGHT DOUBLE QUOTATION MARK}"
+
+
+def without_thinking(response: str) -> str:
+    """What follows the reasoning. Nothing, if that never ended."""
+    return response.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
+def marked_answer(reply: str) -> str | None:
+    """What is inside the last answer tags, or else the last box."""
+    before, closed, _ = reply.rpartition("</answer>")
+    if closed and "<answer>" in before:
+        return before.rpartition("<answer>")[2].strip()
+    return boxed(reply)
+
+
+def stated_answer(reply: str) -> str | None:
+    """The marked answer, or else the rest of the line after the last "the answer is"."""
+    if (marked := marked_answer(reply)) is not None:
+        return _LATEX_TEXT.sub(r"\1", marked)
+    if statements := list(_STATEMENT.finditer(reply)):
+        return reply[statements[-1].end() :].lstrip(" \t\n*").partition("\n")[0]
+    return None
+
+
+def undressed(text: str) -> str:
+    """With single spaces, and without quotes, bold markers or a closing full stop."""
+    text = " ".join(text.split())
+    return text.lstrip(_DRESS).rstrip(_DRESS + ".") or text

@@ -1,0 +1,100 @@
+"""1 if the response picks the right option of a multiple-choice question."""
+
+import re
+from collections.abc import Mapping, Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from burnish.data import Problem
+from burnish.data.columns import first_present, lookup
+from burnish.errors import InputError
+from burnish.rewards.graders.answers import stated_answer, undressed, without_thinking
+from burnish.rewards.inputs import ground_truth, require_answers
+from burnish.rewards.protocol import Attempt, Context, Score
+
+Options = dict[str, str]
+"""Each option's text, by its label."""
+
+_LEAD = r"(?i:option |choice )?[(\[$]*"
+_ALONE = re.compile(rf"{_LEAD}([A-Za-z0-9])[)\]$]*")
+_LABELLED = re.compile(rf"{_LEAD}([A-Z])(?:[)\]]|[.:](?=\s))")
+# "A" and "I" also begin phrases, so a word after them must be one that follows a letter.
+_OPENING = re.compile(rf"{_LEAD}([B-HJ-Z]\b(?!['-])|[AI]\b(?![' ][a-z]|-)|[AI](?= because| since))")
+_HEDGE = re.compile(r"[)\]$]*\s*(?:,|/|&|,? ?\b(?:or|and)\b)\s*[(\[$]*[A-Z]\b(?![' ][a-z])")
+
+
+class ChoiceReward:
+    name = label = "choice"
+    fingerprint = description = "built-in"
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        require_answers(problems, "choice")
+        for problem in problems:
+            if _right_label(problem) is None:
+                raise InputError(
+                    f"{problem.place}: the choice reward cannot tell which option "
+                    f"{problem.answer!r:.60} is. Give a letter; or, with a choices column, "
+                    "an option's text or its position from 0."
+                )
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        return [
+            float(chosen(a.text, _options(a.problem.row)) == (_right_label(a.problem) or ""))
+            for a in attempts
+        ]
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def chosen(response: str, options: Options) -> str | None:
+    """The label that the response picks. None if it picks none, or several."""
+    reply = without_thinking(response)
+    if (stated := stated_answer(reply)) is not None:
+        return _label_in(stated, options, _OPENING)
+    lines = reply.splitlines() or [""]
+    labels = [_label_in(line, options, _LABELLED) for line in lines]
+    # A response that lists the options has not picked one by that.
+    if len(set(labels) - {None}) == 1:
+        return labels[0] or labels[-1]
+    return _whole_label(lines[-1], options)
+
+
+def _label_in(text: str, options: Options, opening: re.Pattern[str]) -> str | None:
+    if label := _whole_label(text, options):
+        return label
+    text = text.replace("*", "").strip()
+    found = opening.match(text)
+    return found[1] if found and not _HEDGE.match(text, found.end(1)) else None
+
+
+def _whole_label(text: str, options: Options) -> str | None:
+    """If the text is a label, or one option's text, and nothing else."""
+    text = undressed(text)
+    alone = _ALONE.fullmatch(text)
+    if alone and alone[1].upper() in (options or ascii_uppercase):
+        return alone[1].upper()
+    same = [key for key, own in options.items() if undressed(own).casefold() == text.casefold()]
+    return same[0] if len(same) == 1 else None
+
+
+def _options(row: Mapping[str, Any]) -> Options:
+    """A list as in MMLU, label and text lists as in ARC, or texts by label."""
+    options = lookup(row, first_present(row, ("choices", "options")))
+    if isinstance(options, list | tuple):
+        options = dict(zip(ascii_uppercase, options, strict=False))
+    if not isinstance(options, Mapping):
+        return {}
+    if {"label", "text"} <= options.keys():
+        options = dict(zip(options["label"], options["text"], strict=False))
+    return {str(label).upper(): str(text) for label, text in options.items()}
+
+
+def _right_label(problem: Problem) -> str | None:
+    options, answer = _options(problem.row), problem.answer or ""
+    by_position = {str(position): label for position, label in enumerate(options)}
+    # A number is a position even where the options are numbers themselves.
+    if type(ground_truth(problem)) is int and answer not in options and answer in by_position:
+        return by_position[answer]
+    label = chosen(answer, options) or by_position.get(answer)
+    return label if not options or label in options else None

@@ -1,0 +1,58 @@
+"""Count a reward's failures, and stop the run when they are more than bad luck."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from burnish.calling import Failure
+from burnish.errors import InputError, TrainingError
+from burnish.rewards.protocol import Attempt, Context, NoScore, Reward, Score
+
+log = logging.getLogger(__name__)
+
+_BAD_STEPS_TO_STOP = 3
+
+
+class Health:
+    def __init__(self, reward: Reward) -> None:
+        self._reward, self._is_new = reward, True
+        self._bad_steps: set[int] = set()
+
+    def see(self, attempts: Sequence[Attempt], scores: Sequence[Score], context: Context) -> None:
+        """A step is bad if the reward failed on more than half of its responses."""
+        failures = [score for score in scores if isinstance(score, Failure)]
+        is_new, self._is_new = self._is_new, False
+        is_bad = 2 * len(failures) > len(scores)
+        self._bad_steps = self._bad_steps | {context.steps_done} if is_bad else set()
+        if not failures:
+            return
+        context.counts[f"reward_{self._reward.name}_failures"] += len(failures)
+        reason = Counter(failure.reason for failure in failures).most_common(1)[0][0]
+        cause = f"{self._reward.label} {reason.rstrip('.')}."
+        if len(failures) == len(scores) and _is_broken(attempts, failures, context, is_new):
+            raise InputError(f"reward: {cause}") from failures[0].error
+        if len(self._bad_steps) >= _BAD_STEPS_TO_STOP:
+            raise TrainingError(
+                f"The reward {self._reward.name} has failed on most responses for "
+                f"{_BAD_STEPS_TO_STOP} steps in a row: {cause} Once it works, run the same command "
+                "to resume; its timeout, concurrency and retries may change."
+            )
+        log.warning(
+            "The reward %s has no score for %d of %d responses: %s",
+            *(self._reward.name, len(failures), len(scores), cause),
+        )
+
+
+def _is_broken(
+    attempts: Sequence[Attempt], failures: Sequence[Failure], context: Context, is_new: bool
+) -> bool:
+    """Whether failures of every response leave nothing to wait for."""
+    if any(isinstance(failure.error, NoScore) for failure in failures):
+        return False
+    if is_new and context.steps_done == 0:
+        return True
+    if all(failure.worth_retrying for failure in failures):
+        return is_new  # A resumed run whose scorer is still down.
+    # A mistake in the code that shows on several prompts is not about any one response.
+    several = len({id(attempt.problem) for attempt in attempts}) > 1
+    return several and all(f.is_exception and not f.worth_retrying for f in failures)

@@ -1,0 +1,61 @@
+"""An attempt in the terms that other systems' scorers expect."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.data import Problem
+from burnish.data.columns import first_present, lookup, scalar_text
+from burnish.data.problems import ANSWER_COLUMNS
+from burnish.errors import InputError
+from burnish.rewards.protocol import Attempt
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What the model read and wrote, with special tokens. Without a tokenizer, the bare text."""
+
+    tokenizer: Any = None
+
+    def prompt(self, problem: Problem) -> str:
+        if self.tokenizer is not None:
+            return self.tokenizer.decode(problem.tokens, skip_special_tokens=False)
+        if isinstance(problem.prompt, str):
+            return problem.prompt
+        return "".join(f"{message['content']}\n" for message in problem.prompt)
+
+    def query(self, attempt: Attempt) -> str:
+        """The prompt and the response."""
+        if self.tokenizer is None:
+            return self.prompt(attempt.problem) + attempt.text
+        tokens = (*attempt.problem.tokens, *attempt.tokens)
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def made_up(self, problem: Problem) -> Attempt:
+        text = problem.answer or "I do not know."
+        tokens = self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else [0]
+        return Attempt(problem, tuple(tokens), text)
+
+
+def ground_truth(problem: Problem) -> Any:
+    """The answer as the data holds it, which may be a number, a list or a mapping."""
+    value = lookup(problem.row, first_present(problem.row, ANSWER_COLUMNS))
+    is_the_answer = problem.answer in (None, (scalar_text(value) or "").strip())
+    return copy.deepcopy(value) if is_the_answer else problem.answer
+
+
+def require_answers(problems: Sequence[Problem], reward: str) -> None:
+    lacking = [problem for problem in problems if problem.answer is None]
+    if not lacking:
+        return
+    row, place = lacking[0].row, lacking[0].place
+    if len(lacking) == len(problems) and not first_present(row, ANSWER_COLUMNS):
+        raise InputError(
+            f"{place}: no answer column (looked for {', '.join(ANSWER_COLUMNS)}). "
+            f"Set data.columns.answer to one of: {', '.join(map(str, row))}."
+        )
+    raise InputError(
+        f"{place}: the {reward} reward needs an answer, as text or a number. "
+        f"Fill or remove the {len(lacking)} rows without one."
+    )

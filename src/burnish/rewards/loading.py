@@ -1,0 +1,56 @@
+"""From a recipe's items to rewards, each with a name of its own."""
+
+from collections.abc import Callable, Sequence
+
+from burnish import user_code
+from burnish.errors import InputError, did_you_mean
+from burnish.recipe.environment import redact
+from burnish.recipe.rewards import BUILT_IN, MODEL_PREFIX, RewardSettings
+from burnish.rewards.functions import FunctionReward
+from burnish.rewards.graders import ChoiceReward, ExactReward, FormatReward
+from burnish.rewards.gym import GymReward
+from burnish.rewards.inputs import Texts
+from burnish.rewards.maths import MathReward
+from burnish.rewards.model import ModelReward
+from burnish.rewards.protocol import Reward
+from burnish.rewards.remote import RemoteReward
+
+
+def load_rewards(
+    items: Sequence[RewardSettings], device: str, texts: Texts, check: Callable[[], None]
+) -> list[Reward]:
+    taken = [item.name for item in items if item.name]
+    for name in (name for name in taken if taken.count(name) > 1):
+        raise InputError(f"reward: two rewards have the name {name!r}. Rename one.")
+    rewards = [_load(item, device, texts, check) for item in items]
+    for position, (item, reward) in enumerate(zip(items, rewards, strict=True), start=1):
+        while not item.name and reward.name in taken:
+            reward.name = f"{reward.name}_{position}"
+        reward.name = item.name or reward.name
+        taken.append(reward.name)
+    return rewards
+
+
+def _load(item: RewardSettings, device: str, texts: Texts, check: Callable[[], None]) -> Reward:
+    source = item.source
+    match item.kind:
+        case "math":
+            return MathReward()
+        case "exact":
+            return ExactReward(item.case_sensitive)
+        case "choice":
+            return ChoiceReward()
+        case "format":
+            return FormatReward(item.pattern, texts)
+        case "gym":
+            return GymReward(item, check)
+        case "url":
+            return RemoteReward(item, texts, check)
+        case "model":
+            return ModelReward(str(source).removeprefix(MODEL_PREFIX), device)
+        case "function" if not isinstance(source, list):
+            return FunctionReward(user_code.load(source, "reward"), item, texts, check)
+    hint = "Write your own as file.py:function or a URL, and a reward model as model:NAME."
+    if ".py" not in str(source):
+        hint = f"{did_you_mean(str(source), BUILT_IN)} {hint}"
+    raise InputError(redact(f"reward: {source!r} is not a reward. {hint}"))

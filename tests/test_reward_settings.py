@@ -1,0 +1,75 @@
+import pytest
+
+from burnish import load_recipe
+from burnish.errors import InputError
+from burnish.recipe import Recipe
+from burnish.recipe.changes import changes
+
+URL = "http://127.0.0.1:1/score"
+RECIPE = {
+    "model": {"name": "tiny"},
+    "method": {"name": "grpo"},
+    "data": {"train": "rows.jsonl"},
+    "reward": ["math", "r.py:f", URL],
+}
+
+
+def stored(*overrides, **sections):
+    return load_recipe(RECIPE | sections, overrides).model_dump(mode="json")
+
+
+def test_items_are_stored_as_briefly_as_they_can_be_and_read_back():
+    items = [
+        "math",
+        {"source": "exact", "weight": 1},
+        {"source": len, "timeout": 5},
+        {"source": [URL]},
+    ]
+    recipe = stored(reward=items)
+    assert recipe["reward"] == [
+        "math",
+        "exact",
+        {"source": "<function len>", "timeout": 5},
+        {"source": [URL]},
+    ]
+    assert Recipe.model_validate(recipe).model_dump(mode="json") == recipe
+
+
+@pytest.mark.parametrize(
+    ("override", "allowed"),
+    [
+        ("reward.1.timeout=5", True),
+        ("reward.1.concurrency=4", True),
+        ("reward.2.retries=0", True),
+        (f"reward.2.source=['{URL}', '{URL}2']", True),
+        ("reward.2.source=r.py:g", False),
+        ("reward.1.source=r.py:g", False),
+        ("reward.1.args.source=x", False),
+        ("reward.0.weight=2", False),
+        ("reward=[math]", False),
+    ],
+)
+def test_what_may_change_on_resume(override, allowed):
+    (change,) = changes(stored(), stored(override))
+    assert change.allowed(longer=False) == allowed
+    assert RECIPE["reward"] == ["math", "r.py:f", URL]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("reward.0.timeout=5", "timeout does not apply to math, which takes name, weight"),
+        ("reward.1.protocol=lightrft", "protocol does not apply to a function"),
+        ("reward.2.args.a=1", "args does not apply to a URL"),
+        ("reward.0.wieght=2", "reward.wieght: unknown key. Did you mean 'reward.weight'"),
+        ("reward.0.weight=true", "reward.weight: expected a number"),
+        ("reward.0.name=a b", "reward.name: 'a b' cannot name a metric"),
+        ("reward.3.weight=2", "the recipe has 3 rewards"),
+        ("reward={weight: 2}", "reward.source: required"),
+        ("reward={source: [math, exact]}", "must hold URLs"),
+        ("reward={source: format, pattern: '('}", "reward.pattern: not a regular expression"),
+    ],
+)
+def test_a_wrong_item_is_explained(override, message):
+    with pytest.raises(InputError, match=message):
+        stored(override)
