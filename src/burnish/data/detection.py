@@ -74,7 +74,9 @@ class Reader:
     """Reads the rows of one file. They may differ in format."""
 
     def __init__(self, columns: Columns, pairs: bool) -> None:
-        self._named = {role: getattr(columns, role) for role in columns.changed()}
+        self._named = {
+            role: getattr(columns, role) for role in columns.changed() if role != "images"
+        }
         self._formats = (_PAIRS, _JUDGED) if pairs else _SINGLE
         self._pairs = pairs
         self._detect = lru_cache(maxsize=64)(self._detect_anew)

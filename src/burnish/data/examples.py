@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from burnish.batch import Image
 from burnish.templates import Message
 
 
@@ -12,6 +13,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     prompt_length: int = 0
     """So many opening messages are only context, even the assistant's."""
+    images: tuple[Image, ...] = ()
+    """For the first `<image>` markers outside the assistant's turns, in order."""
 
     @property
     def replies(self) -> list[int]:
@@ -33,6 +36,7 @@ class Text:
     completion: str
     is_exchange: bool = False
     """Whether it becomes a chat of two turns, where there is a chat template."""
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)

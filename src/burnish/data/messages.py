@@ -10,6 +10,7 @@ from burnish.data.columns import as_flag, as_text, first_present, is_blank, look
 from burnish.data.records import BadRow
 from burnish.templates import Message
 
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _SPEAKERS = {
     "system": ("system",),
     "developer": ("developer",),
@@ -115,8 +116,10 @@ def _content(content: Any, role: str, what: str) -> tuple[str, str]:
     for part in ({"type": "text", "text": p} if isinstance(p, str) else p for p in content):
         kind = str(lookup(part, "type")).removeprefix("input_").removeprefix("output_")
         kind = "thinking" if kind == "reasoning" else kind
+        if kind in IMAGE_PARTS:  # For a model that reads images, they are markers by now.
+            raise BadRow(f"{what} has a part of type {kind!r}, but the model reads only text")
         if kind not in texts:
-            raise BadRow(f"{what} has a part of type {kind!r:.40}, and Burnish trains on text")
+            raise BadRow(f"{what} has a part of type {kind!r:.40}, which Burnish cannot read")
         text = lookup(part, first_present(part, (kind, "text", "reasoning")))
         texts[kind].append(text if isinstance(text, str) else as_text(text, f"a part of {what}"))
     return "".join(texts["text"]), "".join(texts["thinking"])

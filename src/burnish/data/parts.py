@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from burnish.batch import Image
 from burnish.data.order import MixedOrder, RowOrder
 from burnish.data.records import Tally
 from burnish.errors import InputError
@@ -22,7 +23,7 @@ FACTS = np.dtype([("prompt", "<u8"), ("opening", "<u8"), *_SIZES])
 
 
 class Keys(NamedTuple):
-    """Hashes of a row's text as the data has it, so that no tokenizer affects a split."""
+    """Hashes of a row's text and images as given, so that no tokenizer affects a split."""
 
     prompt: int
     """Of all that comes before the last reply."""
@@ -30,8 +31,9 @@ class Keys(NamedTuple):
     """Of the first exchange, without any system prompt."""
 
     @classmethod
-    def of(cls, *texts: Sequence[str]) -> Self:
-        return cls(*(xxhash.xxh3_64_intdigest(json.dumps(part).encode()) for part in texts))
+    def of(cls, *texts: Sequence[str], images: Sequence[Image] = ()) -> Self:
+        parts = ([*part, *(image.digest for image in images)] for part in texts)
+        return cls(*(xxhash.xxh3_64_intdigest(json.dumps(part).encode()) for part in parts))
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Table(Generic[T]):
     fingerprint: str
     """Changes with the rows, and with how the tokenizer and its template render them."""
     flags_seen: Sequence[str]
+    image_share: float = 0.0
+    """The share of its tokens that stand for images."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,10 @@ class Part(Generic[T]):
     def fingerprint(self) -> str:
         own = [share.table.fingerprint for share in self.shares]
         return own[0] if len(own) == 1 else xxhash.xxh3_128_hexdigest(" ".join(own).encode())
+
+    @property
+    def image_share(self) -> float:
+        return max(share.table.image_share for share in self.shares)
 
     def order(self, seed: int, shuffle: bool) -> RowOrder:
         if weights := [share.weight for share in self.shares if share.weight]:

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from burnish.data.columns import plain_name
-from burnish.data.detection import NAMES, Reader
+from burnish.data.columns import first_present, plain_name
+from burnish.data.detection import NAMES, Reader, Reading
 from burnish.data.examples import Chat, Example, Pair, Text
+from burnish.data.image_sources import digest_images, undecoded, with_folders
+from burnish.data.images import COLUMNS, illustrated, unread_column
 from burnish.data.parts import Keys, Part, Table, assemble
 from burnish.data.records import BadRow, Record, Tally
 from burnish.data.rendering import Rendering
@@ -22,6 +24,7 @@ from burnish.data.sources import Origin, find_origin, stable_json
 from burnish.data.store import Encoded, cached_table
 from burnish.data.tables import TABLE_NAMES, conversations, table_columns
 from burnish.data.tokenising import Encoder, Tokens, fit, with_same_prompt
+from burnish.errors import InputError
 from burnish.recipe.data import Columns, Data, Role, Rows, Source
 from burnish.recipe.methods import Dpo, RewardModelling, Sft
 
@@ -48,8 +51,10 @@ def load_examples(
 
     def prepare(source: Source | Rows, role: Role) -> Table[Encoded]:
         origin, columns = find_origin(source, role), settings.columns_of(source)
-        identity = stable_json([common, origin.digest(), columns.model_dump()])
-        examples = _Examples(origin, columns, settings, pairs=not isinstance(method, Sft))
+        examples = _Examples(
+            origin, columns, settings, not isinstance(method, Sft), bool(encoder.processor)
+        )
+        identity = stable_json([common, examples.digest(), columns.model_dump()])
         encoding = _Encoding(method, encoder, max_length, settings.truncate, examples.tally, check)
         return cached_table(
             origin.name,
@@ -65,7 +70,7 @@ def holds_chats(settings: Data, pairs: bool) -> bool:
     """Whether the training data, to judge by its first rows, needs a chat template."""
     for source in settings.sources("train"):
         examples = _Examples(
-            find_origin(source, "train"), settings.columns_of(source), settings, pairs
+            find_origin(source, "train"), settings.columns_of(source), settings, pairs, images=False
         )
         for _, example in islice(examples, _ROWS_TO_PEEK_AT):
             if isinstance(example.chosen if isinstance(example, Pair) else example, Chat):
@@ -76,25 +81,31 @@ def holds_chats(settings: Data, pairs: bool) -> bool:
 class _Examples:
     """The examples of one source, each with its place."""
 
-    def __init__(self, origin: Origin, columns: Columns, settings: Data, pairs: bool) -> None:
-        self._origin, self._columns, self._flags, self._pairs = (
-            origin,
-            columns,
-            settings.drop_if,
-            pairs,
-        )
+    def __init__(
+        self, origin: Origin, columns: Columns, settings: Data, pairs: bool, images: bool
+    ) -> None:
+        """`images` is whether the model reads them."""
+        self._origin = undecoded(origin) if images else origin
+        self._columns, self._flags, self._pairs = columns, settings.drop_if, pairs
+        self._images = images
+        named = [getattr(columns, role) for role in columns.changed()]
+        self._names = {*map(plain_name, chain(named, *NAMES.values(), *TABLE_NAMES.values()))}
         self.tally = Tally(settings.skip_bad_rows)
         self.flags_seen: set[str] = set()
 
+    def digest(self) -> list[str]:
+        images = (
+            digest_images(self._origin, self._columns.images, self._names) if self._images else ""
+        )
+        return [self._origin.digest(), images]
+
     def __iter__(self) -> Iterator[tuple[str, Example]]:
-        named = [getattr(self._columns, role) for role in self._columns.changed()]
-        names = {*map(plain_name, chain(named, *NAMES.values(), *TABLE_NAMES.values()))}
         screen = Screen(self._columns, self._flags, self.tally)
-        for stream in self._origin.streams(names):
+        for stream, folder in with_folders(self._origin, self._names):
             records, columns = self._whole_rows(stream, screen)
             reader = Reader(columns, self._pairs)
             for place, row in records:
-                for example in self._read(reader, place, row):
+                for example in self._read(reader, place, row, folder):
                     yield place, example
         screen.check_columns_were_seen(self._origin.name)
         self.flags_seen = screen.flags_seen
@@ -108,12 +119,30 @@ class _Examples:
         table = table_columns(first[0].row, self._columns) if first and not self._pairs else None
         if table is None:
             return screen.filter(records), self._columns
+        if self._images and first_present(first[0].row, COLUMNS):
+            raise InputError(
+                f"{first[0].place}: a table of single messages cannot hold images. Give each "
+                "conversation one row, with a column of messages."
+            )
         screen.see(first[0])
         return screen.filter(conversations(records, table, self._flags, self.tally)), Columns()
 
-    def _read(self, reader: Reader, place: str, row: Mapping[str, Any]) -> list[Example]:
+    def _with_images(
+        self, reader: Reader, place: str, row: Mapping[str, Any], folder: Path
+    ) -> Reading:
+        if self._images:
+            found = illustrated(row, self._columns.images, folder)
+            reading = reader.read(found.row)
+            return reading._replace(examples=list(map(found.attach, reading.examples)))
+        if note := unread_column(row, self._columns.images):
+            self.tally.count("noted", note, place)
+        return reader.read(row)
+
+    def _read(
+        self, reader: Reader, place: str, row: Mapping[str, Any], folder: Path
+    ) -> list[Example]:
         with self.tally.reading(place):
-            description, examples, passed_over = reader.read(row)
+            description, examples, passed_over = self._with_images(reader, place, row, folder)
             self.tally.count("format", description, place)
             if row.get("label") is False:  # KTO's files mark bad answers so.
                 self.tally.count("dropped", "labelled false", place)
@@ -225,10 +254,14 @@ def _usable(passages: list[Tokens | BadRow]) -> list[Tokens]:
 
 def _keys(example: Chat | Text) -> Keys:
     if isinstance(example, Text):
-        return Keys.of([example.prompt or example.completion], [example.prompt, example.completion])
+        prompt, opening = (
+            [example.prompt or example.completion],
+            [example.prompt, example.completion],
+        )
+        return Keys.of(prompt, opening, images=example.images)
     context = example.messages[: example.prompt_length or max(example.replies, default=0)]
     spoken = [m["content"] for m in example.messages if m["role"] in ("user", "assistant")]
-    return Keys.of([message["content"] for message in context], spoken[:2])
+    return Keys.of([message["content"] for message in context], spoken[:2], images=example.images)
 
 
 @cache
@@ -236,6 +269,9 @@ def _code_version() -> str:
     """Tokens are reused only while the code that made them is the same."""
     package = Path(__file__).parents[1]
     digest = xxhash.xxh3_128(f"{version('transformers')} {version('tokenizers')}".encode())
-    for path in sorted([*(package / "data").rglob("*.py"), *(package / "templates").glob("*.py")]):
+    paths = [*(package / "data").rglob("*.py"), *(package / "templates").glob("*.py")]
+    for path in sorted(
+        [*paths, package / "batch" / "images.py", package / "model" / "processor.py"]
+    ):
         digest.update(path.read_bytes())
     return digest.hexdigest()

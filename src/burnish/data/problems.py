@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import xxhash
 from burnish.batch import Image
 from burnish.data.columns import as_text, first_present, lookup, plain_name, scalar_text
 from burnish.data.detection import NAMES
+from burnish.data.image_sources import undecoded, with_folders
+from burnish.data.images import Illustrated, illustrated, unread_column
 from burnish.data.messages import as_messages, as_tools, is_chat
 from burnish.data.parts import FACTS, Keys, Part, Table, assemble
 from burnish.data.records import BadRow, Record, Tally
@@ -51,12 +54,14 @@ def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Par
 
     def prepare(source: Source | Rows, role: Role) -> Table[Problem]:
         origin, columns = find_origin(source, role), settings.columns_of(source)
+        origin = undecoded(origin) if encoder.processor else origin
         tally, digest = Tally(settings.skip_bad_rows), xxhash.xxh3_128()
         screen, kept = Screen(columns, settings.drop_if, tally), []
         names = filter(None, [*_PROMPTS, *ANSWER_COLUMNS, columns.prompt, columns.answer])
-        for stream in origin.streams({*map(plain_name, names)}):
-            for problem in _problems(screen.filter(stream), columns, encoder, tally):
-                digest.update(stable_json([problem.row, problem.tokens]))
+        for stream, folder in with_folders(origin, {*map(plain_name, names)}):
+            rows = _with_images(screen.filter(stream), columns.images, folder, encoder, tally)
+            for problem in _problems(rows, columns, encoder, tally):
+                digest.update(_content(problem))
                 if (length := len(problem.tokens)) > room:
                     fit = f"where {room} fit beside sampling.max_new_tokens"
                     tally.count(
@@ -67,32 +72,59 @@ def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Par
         screen.check_columns_were_seen(origin.name)
         facts = np.array([_facts(problem) for problem in kept], FACTS)
         flags = sorted(screen.flags_seen)
-        return Table(origin.name, kept.__getitem__, facts, tally, digest.hexdigest(), flags)
+        shown = sum(image.length for problem in kept for image in problem.images)
+        share = shown / max(1, int(facts["tokens"].sum(dtype="int64")))
+        return Table(origin.name, kept.__getitem__, facts, tally, digest.hexdigest(), flags, share)
 
     return assemble(settings, prepare)
+
+
+def _content(problem: Problem) -> bytes:
+    """With what its images hold, in place of where they lie."""
+    content = stable_json([problem.row, problem.tokens])
+    for image in problem.images:
+        content = content.replace(stable_json(image.path), b"") + stable_json(image.digest)
+    return content
 
 
 def _facts(problem: Problem) -> tuple[int, ...]:
     prompt, length = problem.prompt, len(problem.tokens)
     texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-    return *Keys.of(texts, texts), length, 0, length
+    return *Keys.of(texts, texts, images=problem.images), length, 0, length
+
+
+def _with_images(
+    records: Iterator[Record], column: str | None, folder: Path, encoder: Encoder, tally: Tally
+) -> Iterator[tuple[str, Mapping[str, Any], Illustrated | None]]:
+    for place, row in records:
+        with tally.reading(place):
+            if encoder.processor:
+                found = illustrated(row, column, folder)
+                yield place, found.row, found
+                continue
+            if note := unread_column(row, column):
+                tally.count("noted", note, place)
+            yield place, row, None
 
 
 def _problems(
-    records: Iterator[Record], named: Columns, encoder: Encoder, tally: Tally
+    records: Iterator[tuple[str, Mapping[str, Any], Illustrated | None]],
+    named: Columns,
+    encoder: Encoder,
+    tally: Tally,
 ) -> Iterator[Problem]:
     prompt_column, answer_column = named.prompt, named.answer
     while chunk := list(islice(records, _TOKENISED_TOGETHER)):
         rendered = []
-        for place, row in chunk:
+        for place, row, found in chunk:
             prompt_column = prompt_column or first_present(row, _PROMPTS)
             answer_column = answer_column or first_present(row, ANSWER_COLUMNS)
             with tally.reading(place):
-                prompt = _read_prompt(row, prompt_column)
+                prompt, images = _placed(_read_prompt(row, prompt_column), found)
                 column = named.system or first_present(row, NAMES["system"])
                 system = as_text(lookup(row, column), repr(column), required=False)
                 rendering = encoder.renderer.prompt(
-                    prompt, as_tools(row.get("tools"), "'tools'"), system
+                    prompt, as_tools(row.get("tools"), "'tools'"), system, images
                 )
                 answer = (scalar_text(lookup(row, answer_column)) or "").strip() or None
                 rendered.append((rendering, prompt, answer, row, place))
@@ -105,7 +137,13 @@ def _problems(
                     raise tokens
                 for note in rendering.notes:
                     tally.count("noted", note, place)
-                yield Problem(prompt, tuple(tokens.ids), answer, row, place)
+                yield Problem(prompt, tuple(tokens.ids), answer, row, place, tokens.images)
+
+
+def _placed(prompt: Prompt, found: Illustrated | None) -> tuple[Prompt, tuple[Image, ...]]:
+    if found is None:
+        return prompt, ()
+    return found.place_in_text(prompt) if isinstance(prompt, str) else found.place(prompt)
 
 
 def _read_prompt(row: Mapping[str, Any], column: str | None) -> Prompt:

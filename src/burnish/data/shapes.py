@@ -1,4 +1,4 @@
-"""A generated picture task: count the shapes of one kind."""
+"""A generated picture task: count the shapes."""
 
 import random
 from io import BytesIO
@@ -11,7 +11,7 @@ from burnish.seeds import derive_seed
 _TRAINING_ROWS, _HELD_OUT_ROWS = 1024, 128
 _CELLS_A_SIDE, _CELL = 3, 64
 _SIZES = range(36, 53)
-_MOST_ASKED_FOR, _MOST_OTHERS = 5, 3
+_MOST_SHAPES = 5
 _KINDS = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 
@@ -24,21 +24,20 @@ def shapes(held_out: bool) -> list[dict[str, Any]]:
 
 def _row(index: int) -> dict[str, Any]:
     chance = random.Random(derive_seed("shapes", index))
-    (asked, other), count = chance.sample(_KINDS, 2), 1 + index % _MOST_ASKED_FOR
-    kinds = [asked] * count + [other] * chance.randint(0, _MOST_OTHERS)
+    kind, count = chance.choice(_KINDS), 1 + index % _MOST_SHAPES
     return {
-        "prompt": f"<image>How many {asked}s are there?",
-        "images": [_picture(kinds, chance)],
+        "prompt": f"<image>How many {kind}s are there?",
+        "images": [_picture(kind, count, chance)],
         "answer": str(count),
         "answer_format": "last_number",
     }
 
 
-def _picture(kinds: list[str], chance: random.Random) -> bytes:
+def _picture(kind: str, count: int, chance: random.Random) -> bytes:
     """Each shape lies in a cell of its own, so that none hides another."""
     picture = Image.new("P", (_CELLS_A_SIDE * _CELL,) * 2, "white")
     pen = ImageDraw.Draw(picture)
-    for kind, cell in zip(kinds, chance.sample(range(_CELLS_A_SIDE**2), len(kinds)), strict=True):
+    for cell in chance.sample(range(_CELLS_A_SIDE**2), count):
         size, colour = chance.choice(_SIZES), chance.choice(_COLOURS)
         x, y = (
             _CELL * i + chance.randint(3, _CELL - size - 3) for i in divmod(cell, _CELLS_A_SIDE)

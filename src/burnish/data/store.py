@@ -1,7 +1,8 @@
 """Tokenised rows on disk, written once and then read one at a time.
 
 `rows.bin` holds, for each row, these int32 values: the number of chosen and of rejected
-sequences, their lengths, and their tokens, with every bit of a trained token flipped.
+sequences, their lengths, and their tokens, with every bit of a trained token flipped. The
+summary lists the images of each sequence, for the rows that have any.
 """
 
 import json
@@ -9,6 +10,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +20,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from burnish.batch import Episode, TokenSequence
+from burnish.batch import Episode, Image, TokenSequence
+from burnish.batch.images import contents
 from burnish.batch.layout import walk
 from burnish.caching import cache_folder
 from burnish.data.parts import FACTS, Keys, Table
@@ -84,13 +87,16 @@ def cached_table(
 def _write(folder: Path, rows: Rows, summarise: Callable[[], dict[str, Any]]) -> None:
     folder.mkdir()
     paths = [folder / name for name in _FILES]
+    images: dict[str, Any] = {}
     with (
         paths[0].open("wb") as content,
         paths[1].open("wb") as starts,
         paths[2].open("wb") as facts,
     ):
-        for keys, row in rows:
+        for index, (keys, row) in enumerate(rows):
             sequences = [*row.sequences, *row.rejected]
+            if any(sequence.images for sequence in sequences):
+                images[str(index)] = [list(map(astuple, s.images)) for s in sequences]
             values = [len(row.sequences), len(row.rejected), *(len(s.tokens) for s in sequences)]
             for sequence in sequences:
                 pairs = zip(sequence.tokens, sequence.trained, strict=True)
@@ -98,41 +104,52 @@ def _write(folder: Path, rows: Rows, summarise: Callable[[], dict[str, Any]]) ->
             starts.write(np.array(content.tell() // 4, "<i8").tobytes())
             content.write(np.array(values, "<i4").tobytes())
             facts.write(np.array((*keys, *_sizes(sequences)), FACTS).tobytes())
-    (folder / _SUMMARY).write_text(json.dumps(summarise() | {"checksum": _checksum(folder)}))
+    summary = summarise() | {"images": images, "checksum": _checksum(folder, images)}
+    (folder / _SUMMARY).write_text(json.dumps(summary))
 
 
 def _sizes(sequences: list[TokenSequence]) -> tuple[int, int, int]:
     """Tokens, with shared ones counted once; trained tokens; and the longest sequence."""
-    tokens = [sequence.tokens for sequence in sequences]
+    tokens = [contents(sequence.tokens, sequence.images) for sequence in sequences]
     distinct = sum(len(tokens[index]) - shared for index, shared in walk(tokens))
     return distinct, sum(sum(s.trained[1:]) for s in sequences), max(map(len, tokens))
 
 
 def _open(name: str, folder: Path) -> Table[Encoded]:
     summary = json.loads((folder / _SUMMARY).read_bytes())
-    if summary["checksum"] != _checksum(folder):
+    images = summary["images"]
+    if summary["checksum"] != _checksum(folder, images):
         raise ValueError("damaged")
     starts, facts = np.fromfile(folder / _FILES[1], "<i8"), np.fromfile(folder / _FILES[2], FACTS)
     content = np.memmap(folder / _FILES[0], "<i4", "r") if len(facts) else np.empty(0, "<i4")
-    read, tally = partial(_read, content, starts), Tally(events=summary["events"])
-    return Table(name, read, facts, tally, summary["checksum"], summary["flags_seen"])
+    read, tally = partial(_read, content, starts, images), Tally(events=summary["events"])
+    shown = sum(sum(i[-1] for i in max(row, key=len)) for row in images.values())
+    share = shown / max(1, int(facts["tokens"].sum(dtype="int64")))
+    return Table(name, read, facts, tally, summary["checksum"], summary["flags_seen"], share)
 
 
-def _read(content: NDArray[np.int32], starts: NDArray[np.int64], index: int) -> Encoded:
+def _read(
+    content: NDArray[np.int32], starts: NDArray[np.int64], images: dict[str, Any], index: int
+) -> Encoded:
     start = int(starts[index])
     chosen, rejected = content[start : start + 2].tolist()
     at = start + 2 + chosen + rejected
     sequences = []
-    for length in content[start + 2 : at].tolist():
+    listed = images.get(str(index)) or [()] * (chosen + rejected)
+    for length, own in zip(content[start + 2 : at].tolist(), listed, strict=True):
         values = content[at : at + length].tolist()
         tokens = tuple(~value if value < 0 else value for value in values)
-        sequences.append(TokenSequence(tokens, tuple(value < 0 for value in values)))
+        trained = tuple(value < 0 for value in values)
+        sequences.append(TokenSequence(tokens, trained, tuple(Image(*image) for image in own)))
         at += length
     return Encoded(tuple(sequences[:chosen]), tuple(sequences[chosen:]))
 
 
-def _checksum(folder: Path) -> str:
+def _checksum(folder: Path, images: dict[str, Any]) -> str:
+    """Of what the images hold, but not of where they lie."""
     digest = xxhash.xxh3_128()
+    for index, sequences in images.items():
+        digest.update(json.dumps([index, [[image[0] for image in s] for s in sequences]]).encode())
     for name in _FILES:
         with (folder / name).open("rb") as file:
             while block := file.read(2**20):

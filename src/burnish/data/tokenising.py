@@ -2,14 +2,17 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
+import PIL.Image
+
 from burnish.batch import Image, TokenSequence
+from burnish.batch.images import located
 from burnish.data.records import BadRow
 from burnish.data.rendering import Passage, Renderer
-from burnish.errors import InputError
+from burnish.errors import InputError, first_line
 from burnish.templates import ChatTemplate, Message
 
 
@@ -17,12 +20,18 @@ class Tokens(NamedTuple):
     ids: list[int]
     spans: list[tuple[int, int]]
     reasons: bool
+    images: tuple[Image, ...] = ()
 
     def sequence(self, length: int | None = None, everything: bool = False) -> TokenSequence:
         trained = [everything] * len(self.ids)
         for start, stop in self.spans:
             trained[start:stop] = [True] * (stop - start)
-        return TokenSequence(tuple(self.ids[:length]), tuple(trained[:length]))
+        tokens, images = tuple(self.ids[:length]), []
+        for image, places in located(tokens, self.images):
+            images.append(image)
+            for place in places:  # What stands there is not a token to predict.
+                trained[place] = False
+        return TokenSequence(tokens, tuple(trained[:length]), tuple(images))
 
 
 class EncodedPrompt(NamedTuple):
@@ -30,6 +39,18 @@ class EncodedPrompt(NamedTuple):
     """As the template wrote it, with one placeholder for each image."""
     tokens: tuple[int, ...]
     images: tuple[Image, ...]
+
+
+class ImageText(Protocol):
+    """How a vision-language model's images are written as text."""
+
+    @property
+    def token(self) -> str: ...
+    @property
+    def placeholder(self) -> int: ...
+    @property
+    def identity(self) -> str: ...
+    def text_for(self, picture: PIL.Image.Image) -> str: ...
 
 
 class Described(Protocol):
@@ -43,6 +64,8 @@ class Described(Protocol):
     def vocabulary(self) -> int: ...
     @property
     def pad_id(self) -> int | None: ...
+    @property
+    def processor(self) -> ImageText | None: ...
 
 
 @dataclass(frozen=True)
@@ -56,14 +79,23 @@ class Encoder:
     system_prompt: str | None = None
     pad_id: int | None = None
     """The model's own, which a reward model passes over at the end of a text."""
+    processor: ImageText | None = None
 
     @classmethod
     def of(cls, model: Described, system_prompt: str | None = None) -> Self:
-        return cls(model.tokenizer, model.template, model.vocabulary, system_prompt, model.pad_id)
+        return cls(
+            model.tokenizer,
+            model.template,
+            model.vocabulary,
+            system_prompt,
+            model.pad_id,
+            model.processor,
+        )
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.tokenizer, self.template, self.system_prompt)
+        image_token = self.processor.token if self.processor else None
+        return Renderer(self.tokenizer, self.template, self.system_prompt, image_token)
 
     def identity(self) -> Mapping[str, Any]:
         tokenizer, template = self.tokenizer, self.template
@@ -71,6 +103,7 @@ class Encoder:
             "tokenizer": [self._backend.to_str(), tokenizer.special_tokens_map],
             "template": template and template.identity,
             "rest": [self.vocabulary, self.system_prompt, self.pad_id],
+            "processor": self.processor and self.processor.identity,
         }
 
     def encode(self, passages: Sequence[Passage], close: bool = True) -> list[Tokens | BadRow]:
@@ -78,10 +111,13 @@ class Encoder:
 
         With `close`, plain text gets the end-of-sequence token, as part of its last span.
         """
-        valid = [p.text if _is_encodable(p.text) else "" for p in passages]
+        expanded = [self._expanded(p) if p.images else p for p in passages]
+        valid = [
+            p.text if isinstance(p, Passage) and _is_encodable(p.text) else "" for p in expanded
+        ]
         # A template writes its own special tokens, and adding them again would double the first.
         encodings = self._backend.encode_batch(valid, add_special_tokens=False)
-        return [self._tokens(*pair, close) for pair in zip(passages, encodings, strict=True)]
+        return [self._tokens(*pair, close) for pair in zip(expanded, encodings, strict=True)]
 
     def prompt(
         self,
@@ -94,22 +130,40 @@ class Encoder:
 
         `system` is the row's own. The images take the first `<image>` markers, in order.
         """
-        if images:
-            raise BadRow("it has images, but the model reads only text")
-        (passage,) = self.renderer.prompt(prompt, tools, system).passages
+        (passage,) = self.renderer.prompt(prompt, tools, system, images).passages
         (tokens,) = self.encode([passage], close=False)
         if isinstance(tokens, BadRow):
             raise tokens
-        return EncodedPrompt(passage.text, tuple(tokens.ids), ())
+        return EncodedPrompt(passage.text, tuple(tokens.ids), tokens.images)
 
     def for_reward(self, tokens: Tokens) -> TokenSequence:
         """One target, predicted at the token where transformers reads a classifier's score."""
         ids = list(tokens.ids)
         while len(ids) > 1 and ids[-1] == self.pad_id:
             ids.pop()
-        return TokenSequence((*ids, 0), (False,) * len(ids) + (True,))
+        return TokenSequence((*ids, 0), (False,) * len(ids) + (True,), tokens.images)
 
-    def _tokens(self, passage: Passage, encoding: Any, close: bool) -> Tokens | BadRow:
+    def _expanded(self, passage: Passage) -> Passage | BadRow:
+        """With each image's token replaced by all the text that stands for that image."""
+        assert self.processor is not None
+        token, placeholder = self.processor.token, self.processor.placeholder
+        text, *pieces = passage.text.split(token, len(passage.images))
+        spans, images = passage.spans, []
+        for image, piece in zip(passage.images, pieces, strict=True):
+            try:
+                own = self.processor.text_for(image.open())
+            except Exception as error:  # Each of PIL's decoders fails in its own way.
+                reason = "it is not an image" if "identify" in str(error) else first_line(error)
+                return BadRow(f"the image {image.path} cannot be used: {reason}")
+            at, growth = len(text), len(own) - len(token)
+            spans = [(a + growth * (a > at), b + growth * (b > at)) for a, b in spans]
+            images.append(replace(image, placeholder=placeholder, length=own.count(token)))
+            text += own + piece
+        return replace(passage, text=text, spans=spans, images=tuple(images))
+
+    def _tokens(self, passage: Passage | BadRow, encoding: Any, close: bool) -> Tokens | BadRow:
+        if isinstance(passage, BadRow):
+            return passage
         if not _is_encodable(passage.text):
             return BadRow("the text holds half of a Unicode surrogate pair")
         ids, offsets = encoding.ids, encoding.offsets
@@ -135,7 +189,7 @@ class Encoder:
             )
             ids = opening + ids + ([end] if close and is_open else [])
             spans = [(spans[0][0] + len(opening), len(ids))]
-        return Tokens(ids, spans, passage.reasons)
+        return Tokens(ids, spans, passage.reasons, passage.images)
 
     @cached_property
     def _backend(self) -> Any:

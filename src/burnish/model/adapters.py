@@ -22,7 +22,10 @@ from burnish.recipe.model import Lora
 def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
 
-    targets, rows = target_modules(model, lora), rows_to_train(model, source)
+    targets, rows = (
+        target_modules(model, lora, source.settings.freeze_vision),
+        rows_to_train(model, source),
+    )
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     if rows and any(matches(name, targets) for name, m in model.named_modules() if m in ends):
         raise InputError(
@@ -30,7 +33,8 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
             "rows of theirs are trained. Leave them out, or train all weights."
         )
     config = LoraConfig(
-        task_type="SEQ_CLS" if source.scalar else "CAUSAL_LM",
+        # PEFT has no task for vision-language models. Without one, it records their class.
+        task_type="SEQ_CLS" if source.scalar else None if source.processor else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,  # type: ignore[arg-type]
         lora_dropout=lora.dropout,
@@ -60,12 +64,15 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
     return adapted
 
 
-def stored_adapter(model: Any, stored: Location, lora: Lora | None) -> Any:
+def stored_adapter(
+    model: Any, stored: Location, lora: Lora | None, freeze_vision: bool = False
+) -> Any:
     """The model with the adapter, whose weights are as exact as they were saved."""
     from peft import LoraConfig, PeftModel
 
     if lora is not None:
-        check_same_layers(model, lora, LoraConfig.from_pretrained(stored.name, **stored.arguments))
+        own = LoraConfig.from_pretrained(stored.name, **stored.arguments)
+        check_same_layers(model, lora, own, freeze_vision)
     with _without_remarks():
         adapted = PeftModel.from_pretrained(
             model, stored.name, is_trainable=True, **stored.arguments

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from burnish.errors import InputError
 from burnish.model.experts.balance import routers
@@ -16,7 +15,18 @@ from burnish.model.locating import reading_model
 from burnish.model.native.layers import FAMILIES
 from burnish.model.source import ModelSource
 from burnish.model.targets import expert_weights, matches, target_modules, target_parameters
+from burnish.model.tower import text_model, tower_modules, tower_parameters
 from burnish.recipe.model import Lora
+
+
+@dataclass(frozen=True)
+class Tower:
+    layers: int
+    width: int
+    inner: int
+    patches_per_token: int
+    """So many of its positions become one of the text model's."""
+    frozen: bool
 
 
 @dataclass(frozen=True)
@@ -48,20 +58,21 @@ class Anatomy:
     stored_bytes: int
     """For each weight in its files."""
     streams: bool
+    tower: Tower | None = None
 
 
 def measure(source: ModelSource) -> Anatomy:
     """Also refuses the settings that name parts which the model does not have."""
     settings, config = source.settings, source.config.get_text_config()
-    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
     with reading_model(settings.name), torch.device("meta"):
-        model = kind.from_config(
+        model = source.model_class.from_config(
             copy.deepcopy(source.config), trust_remote_code=settings.trust_remote_code
         )
     if settings.router_loss and not routers(model):
         raise InputError("model.router_loss: this model has no router that Burnish knows.")
     experts, head = list(expert_weights(model).values()), model.get_output_embeddings()
     total = sum(parameter.numel() for parameter in model.parameters())
+    frozen = sum(p.numel() for p in tower_parameters(model)) if settings.freeze_vision else 0
     adapter = _adapter_size(model, source, settings.lora) if settings.lora else 0
     width = model.get_input_embeddings().weight.shape[1]
     heads = getattr(config, "num_attention_heads", None) or 1
@@ -70,7 +81,7 @@ def measure(source: ModelSource) -> Anatomy:
     inner = getattr(config, "intermediate_size", None)
     return Anatomy(
         parameters=total,
-        trainable=adapter or total,
+        trainable=adapter or total - frozen,
         adapter=adapter,
         linear=sum(m.weight.numel() for m in model.modules() if is_linear(m) and m is not head),
         experts=sum(weight.numel() for weight in experts),
@@ -89,22 +100,47 @@ def measure(source: ModelSource) -> Anatomy:
         experts_per_token=routed,
         expert_matrix=experts[0][0].numel() if experts else 0,
         gated=any(name.endswith("gate_proj") for name, _ in model.named_modules()),
-        fusable=type(model).__name__.partition("For")[0] in FAMILIES,
+        fusable=_family(model, source) in FAMILIES,
         stored_bytes=(source.config.dtype or torch.float32).itemsize,
         streams=source.stores_mxfp4,
+        tower=_measure_tower(source) if source.processor else None,
+    )
+
+
+def _family(model: Any, source: ModelSource) -> str:
+    if source.processor:
+        return type(text_model(model)).__name__.removesuffix("Model").removesuffix("Text")
+    return type(model).__name__.partition("For")[0]
+
+
+def _measure_tower(source: ModelSource) -> Tower:
+    def size(*names: str, default: int = 1) -> int:
+        found = (getattr(part, name, None) for name in names for part in (vision, source.config))
+        return next(filter(None, found), default)
+
+    vision = source.config.vision_config
+    width = size("embed_dim", "hidden_size")
+    return Tower(
+        layers=size("depth", "num_hidden_layers"),
+        width=width,
+        inner=size("intermediate_size", default=4 * width),
+        patches_per_token=size("spatial_merge_size", "scale_factor") ** 2,
+        frozen=source.settings.freeze_vision,
     )
 
 
 def _adapter_size(model: Any, source: ModelSource, lora: Lora) -> int:
     # A stored adapter may name its layers by a pattern, and is not the recipe's to correct.
-    modules = lora.target_modules if source.adapter else target_modules(model, lora)
+    frozen = source.settings.freeze_vision
+    modules = lora.target_modules if source.adapter else target_modules(model, lora, frozen)
+    untrained = tower_modules(model) if frozen else set()
     parameters = lora.target_parameters if source.adapter else target_parameters(model, lora)
 
     def is_target(name: str) -> bool:
         by_pattern = source.adapter and any(re.fullmatch(target, name) for target in modules)
         return matches(name, modules) or bool(by_pattern)
 
-    layers = (m for name, m in model.named_modules() if is_target(name))
+    layers = (m for name, m in model.named_modules() if is_target(name) and m not in untrained)
     sides = sum(sum(m.weight.shape) for m in layers if is_linear(m) or isinstance(m, nn.Embedding))
     stacks = (w for name, w in expert_weights(model).items() if matches(name, parameters))
     return max(1, lora.rank * (sides + sum(len(w) * sum(w.shape[1:]) for w in stacks)))

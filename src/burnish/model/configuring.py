@@ -76,8 +76,12 @@ def _merged(base: Any, override: Any) -> Any:
 def without_noise(config: Any, overrides: Mapping[str, Any]) -> Any:
     """A copy with every kind of dropout at zero, but for those that the recipe asks for."""
     config = copy.deepcopy(config)
-    asked = {*overrides, *overrides.get("text_config", ())}
-    for part in (config, config.get_text_config()):
+    asked = {*overrides, *overrides.get("text_config", ()), *overrides.get("vision_config", ())}
+    for part in (
+        config,
+        config.get_text_config(),
+        getattr(config, "vision_config", None) or config,
+    ):
         for key, value in vars(part).items():
             if _NOISE.search(key) and isinstance(value, float) and key not in asked:
                 setattr(part, key, 0.0)

@@ -37,7 +37,7 @@ def add_dropout(policy: Policy, rates: Dropout) -> None:
 
 
 def _blocks(policy: Policy, names: Sequence[str]) -> list[nn.Module]:
-    layers = (m for m in policy.modules() if isinstance(m, GradientCheckpointingLayer))
+    layers = (m for m in policy.text_model.modules() if isinstance(m, GradientCheckpointingLayer))
     blocks = [block for layer in layers if (block := _child(layer, names)) is not None]
     if not blocks:
         raise InputError(f"model.dropout: found no {names[0]} blocks in this model. Remove it.")

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.utils import logging as transformers_logging
 
 from burnish.errors import InputError
@@ -25,6 +24,7 @@ from burnish.model.probing import enable_shortcuts
 from burnish.model.process import seeded
 from burnish.model.source import ModelSource
 from burnish.model.token_rows import add_rows, speed_up_trained_rows
+from burnish.model.tower import tower_parameters
 from burnish.recipe.schema import Precision
 
 _CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def load_policy(
     keeps_masters = hardware.precision in ("bf16", "fp16")
     with reading_model(source.settings.name), seeded(seed, _CPU):
         model = _trainable(source, torch.float32 if keeps_masters else hardware.dtype, hardware)
-    policy = Policy(model, hardware)
+    policy = Policy(model, hardware, source.processor)
     masters = {
         name: parameter.detach().to(hardware.device, torch.float32, copy=True)
         for name, parameter in policy.named_parameters()
@@ -64,11 +64,12 @@ def load_frozen(source: ModelSource, device: str) -> Policy:
     """A policy that is only run, in the dtype that it was trained in."""
     hardware = frozen_hardware(source, device)
     with reading_model(source.settings.name):
-        policy = Policy(_trainable(source, hardware.dtype, hardware), hardware)
+        model = _trainable(source, hardware.dtype, hardware)
+    policy = Policy(model.requires_grad_(False), hardware, source.processor)
     config = source.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     _place(policy, rope.get("original_max_position_embeddings") or context_length(config) or 1)
-    return policy.requires_grad_(False)
+    return policy
 
 
 def load_plain(source: ModelSource) -> Any:
@@ -95,8 +96,9 @@ def load_weights(policy: Policy, source: ModelSource) -> None:
     if source.adapter:
         load_adapter_weights(policy.model, source.adapter)
         return
-    saved = dict(_load_stock(source, next(policy.parameters()).dtype, _CPU).named_parameters())
-    for name, parameter in policy.stock.named_parameters():
+    trained = {name: p for name, p in policy.stock.named_parameters() if p.requires_grad}
+    saved = dict(_load_stock(source, next(iter(trained.values())).dtype, _CPU).named_parameters())
+    for name, parameter in trained.items():
         parameter.copy_(saved[name])
 
 
@@ -121,6 +123,16 @@ def _place(policy: Policy, longest: int) -> None:
 
 
 def _trainable(source: ModelSource, exact: torch.dtype, hardware: Hardware) -> nn.Module:
+    model: Any = _adapted(source, exact, hardware)
+    if source.settings.freeze_vision:
+        for parameter in tower_parameters(
+            model.get_base_model() if source.settings.lora else model
+        ):
+            parameter.requires_grad_(False)
+    return model
+
+
+def _adapted(source: ModelSource, exact: torch.dtype, hardware: Hardware) -> nn.Module:
     """Start an adapter, continue one, or train all weights, with any adapter merged in."""
     lora = source.settings.lora
     if lora is None:
@@ -129,7 +141,7 @@ def _trainable(source: ModelSource, exact: torch.dtype, hardware: Hardware) -> n
         return _load_stock(source, exact, hardware.device)
     model = _load_stock(source, hardware.dtype, hardware.device)
     if source.adapter:
-        return stored_adapter(model, source.adapter, lora)
+        return stored_adapter(model, source.adapter, lora, source.settings.freeze_vision)
     return new_adapter(model, source, lora)
 
 
@@ -139,9 +151,7 @@ def _load_stock(source: ModelSource, dtype: torch.dtype, device: torch.device) -
     if settings.lora or source.adapter:
         nf4.import_bitsandbytes()
     config = without_noise(source.config, settings.config)
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
-    attention = "eager" if capped else None  # SDPA would ignore the cap.
+    kind, attention = source.model_class, source.stock_attention
     if source.stores_mxfp4 or settings.quantization == "mxfp4":
         build = partial(kind.from_config, config, dtype=dtype, attn_implementation=attention)
         model, absent = load_streaming(build, source.base, dtype, settings.quantization == "none")

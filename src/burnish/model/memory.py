@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from burnish.model.anatomy import Anatomy
 from burnish.model.hardware import Hardware
 from burnish.model.policy import CHUNK_LOGITS
+from burnish.model.vision import KEPT_FEATURE_BYTES
 
 _BYTES_PER_WEIGHT = {"nf4": 0.516, "mxfp4": 4.25 / 8}
 # Python with torch and transformers, a tokenizer and compiled kernels; or a GPU's context.
@@ -33,13 +34,15 @@ class Footprint:
     anatomy: Anatomy
     hardware: Hardware
     quantization: str
+    image_share: float = 1.0
+    """The share of a micro-batch's tokens that may stand for images, if the model has a tower."""
 
     def parts(self, work: Work) -> dict[str, int]:
         """Of `activations`, `cache` and `loading`, only the largest is held at the peak."""
         masters = 4 * (self.hardware.precision in ("bf16", "fp16"))
         return {
             "runtime": _RUNTIME_BYTES[self.hardware.device.type],
-            "weights": self.weights,
+            "weights": self.weights + self._kept_features,
             "gradients": 4 * self.anatomy.trainable,
             "optimizer": (8 + masters) * self.anatomy.trainable,
             "activations": int(_FRAGMENTATION[self.quantization] * self._activations(work)),
@@ -61,9 +64,10 @@ class Footprint:
     def token_bytes(self, checkpointing: bool) -> int:
         """What one token leaves behind for the backward pass."""
         model, layer = self.anatomy, self._layer_bytes
+        tower = int(self.image_share * self._tower_bytes(checkpointing))
         if checkpointing:  # Each layer's input, and one layer's activations, gradients and copies.
-            return model.layers * model.width * self._size + 4 * layer
-        return model.layers * layer
+            return model.layers * model.width * self._size + 4 * layer + tower
+        return model.layers * layer + tower
 
     def slot_bytes(self, tokens: int) -> int:
         return tokens * self.anatomy.layers * 2 * self.anatomy.key_width * self._size
@@ -84,6 +88,26 @@ class Footprint:
             elements = 8 * model.width + model.inner * (4 if model.gated else 5)
         return (attention + elements) * self._size
 
+    @property
+    def _kept_features(self) -> int:
+        tower = self.anatomy.tower
+        return KEPT_FEATURE_BYTES if tower and tower.frozen and self.image_share else 0
+
+    @property
+    def _tower_layer_bytes(self) -> int:
+        """For the patches that make one token."""
+        if (tower := self.anatomy.tower) is None:
+            return 0
+        return tower.patches_per_token * (9 * tower.width + 3 * tower.inner) * self._size
+
+    def _tower_bytes(self, checkpointing: bool) -> int:
+        """What one token of an image leaves behind in the tower."""
+        if (tower := self.anatomy.tower) is None or tower.frozen:
+            return 0
+        if checkpointing:
+            return tower.layers * tower.patches_per_token * tower.width * self._size
+        return tower.layers * self._tower_layer_bytes
+
     def _activations(self, work: Work) -> int:
         model, device = self.anatomy, self.hardware.device.type
         # A chunk's logits in the model's dtype and in fp32, and their gradient.
@@ -94,6 +118,8 @@ class Footprint:
             working += 4 * model.largest  # Its fp32 copy, for a product or for the update.
         if not self.hardware.products.native and (model.experts or device == "mps"):
             working += 3 * 4 * model.heads * _ATTENTION_TILE * work.longest
+        # Images are encoded one at a time, so only one layer is at work on one of them.
+        working += int(self.image_share * work.longest) * self._tower_layer_bytes
         return work.tokens * self.token_bytes(work.checkpointing) + logits + working
 
     def _cache(self, work: Work) -> int:

@@ -1,5 +1,6 @@
 """A language model as one module: batch in, targets' log-probabilities out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from burnish.batch import Batch, PrefixTree
 from burnish.model.attention import Attend, TreeAttention
 from burnish.model.hardware import Hardware
 from burnish.model.head import Loss, Recomputed, one_pass, plan_chunks
+from burnish.model.processor import Processor
+from burnish.model.tower import text_model
+from burnish.model.vision import Vision
 
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**27}
 
@@ -26,11 +30,14 @@ class Scores(NamedTuple):
 
 
 class Policy(nn.Module):
-    def __init__(self, model: nn.Module, hardware: Hardware) -> None:
+    def __init__(
+        self, model: nn.Module, hardware: Hardware, processor: Processor | None = None
+    ) -> None:
         """`model` is a transformers causal or reward model, or a PEFT model around one."""
         super().__init__()
         self.model = model
         self.hardware = hardware
+        self.vision = Vision(self.stock, processor) if processor else None
         self.packs = False
         """Whether sequences may share a row. If not, each gets a forward pass of its own."""
         self.attention_dropout = 0.0
@@ -51,6 +58,17 @@ class Policy(nn.Module):
         """The transformers model. Adapters sit inside its modules, so they still apply."""
         model: Any = self.model
         return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    @property
+    def text_model(self) -> Any:
+        return text_model(self.stock) if self.vision else self.stock.base_model
+
+    def sharing_images(self) -> AbstractContextManager[None]:
+        """Passes in this block encode an image once between them, so no weight may change in it.
+
+        The vision tower's gradient is whole only once the block has ended.
+        """
+        return self.vision.sharing() if self.vision else nullcontext()
 
     def forward(
         self,
@@ -74,12 +92,16 @@ class Policy(nn.Module):
 
     def read(self, tree: PrefixTree, attend: Attend | None = None) -> Tensor:
         """The final hidden state of each token of the tree, as [tokens, hidden]."""
+        if tree.images and not self.vision:
+            raise ValueError("this model reads no images")
         tokens = torch.from_numpy(tree.tokens).to(self.hardware.device)
         if self.packs:
             positions = torch.from_numpy(tree.positions).to(self.hardware.device)
             attend = attend or TreeAttention(
                 tree, self.hardware, self.attention_dropout * self.training
             )
+            if tree.images and self.vision:
+                tokens, positions = self.vision.inputs(tree, tokens, positions)
             return self.hidden(tokens, positions, attend)
         if any(segment.parent >= 0 for segment in tree.segments):
             raise ValueError("this model cannot share prefixes; build its batches with share=False")
@@ -87,8 +109,10 @@ class Policy(nn.Module):
         return torch.cat([self.stock.base_model(row, use_cache=False)[0][0] for row in rows])
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        output = self.stock.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
+        """`tokens` are ids, or else embeddings; `positions` are [tokens] or [axes, tokens]."""
+        inputs = {"input_ids" if tokens.ndim == 1 else "inputs_embeds": tokens[None]}
+        output = self.text_model(
+            **inputs, position_ids=positions.unsqueeze(-2), use_cache=False, attend=attend
         )
         return output[0][0]
 

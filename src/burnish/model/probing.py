@@ -3,19 +3,24 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from burnish.batch import PrefixTree
+from burnish.batch import Image, PrefixTree
 from burnish.batch.layout import Indices
 from burnish.errors import InputError, first_line
 from burnish.model.attention import IMPLEMENTATION, Options, TreeAttention
 from burnish.model.native.layers import fuse_layers
 from burnish.model.policy import Policy
+from burnish.model.processor import trial_picture
+from burnish.model.vision import Vision, on_device
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +31,44 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 @torch.no_grad()
 def enable_shortcuts(policy: Policy) -> None:
     """Switch the model to our attention and kernels, as far as they reproduce its results."""
-    probe = _Probe(policy)
+    if policy.vision is None:
+        _enable(policy, _Probe(policy))
+        return
+    vision = policy.vision
+    policy.vision = Vision(policy.stock, vision.processor.without_tiles())
+    with TemporaryDirectory() as folder, policy.sharing_images():
+        _enable(policy, _Probe(policy, _illustration(policy, policy.vision, Path(folder))))
+    policy.vision = vision
+
+
+class _Illustration(NamedTuple):
+    """A sequence with an image, and the same as the stock model takes it."""
+
+    tokens: tuple[int, ...]
+    image: Image
+    inputs: dict[str, Tensor]
+
+
+def _illustration(policy: Policy, vision: Vision, folder: Path) -> _Illustration:
+    processor, picture, path = vision.processor, trial_picture(), folder / "trial.png"
+    picture.save(path)
+    inputs = processor.stock(
+        text=[f"a {processor.token} b c"], images=[[picture]], return_tensors="pt"
+    )
+    tokens, placeholder = tuple(inputs["input_ids"][0].tolist()), processor.placeholder
+    image = Image.of(path.read_bytes(), path)
+    image = replace(image, placeholder=placeholder, length=tokens.count(placeholder))
+    return _Illustration(tokens, image, on_device(inputs, policy.stock))
+
+
+def _enable(policy: Policy, probe: "_Probe") -> None:
     own_attention = policy.stock.config._attn_implementation
     if obstacle := _structural_obstacle(policy) or _try_packing(policy, probe):
+        if policy.vision:
+            raise InputError(
+                f"model.name: Burnish cannot train {policy.stock.config.model_type} models: "
+                f"{obstacle}. It is tested on SmolVLM (Idefics3) and Qwen2.5-VL."
+            )
         policy.packs = False
         policy.stock.set_attn_implementation(own_attention)
         log.warning(
@@ -37,7 +77,7 @@ def enable_shortcuts(policy: Policy) -> None:
             obstacle,
         )
     elif target := policy.hardware.products.native:
-        fused = fuse_layers(policy, probe.options, target)
+        fused = fuse_layers(policy.text_model, probe.options, target)
         if not probe.packed_agrees():
             for module in fused:
                 del module.forward
@@ -47,18 +87,24 @@ def enable_shortcuts(policy: Policy) -> None:
 class _Probe:
     """A few short sequences, and what each layer of the stock model makes of each by itself."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, illustration: _Illustration | None = None) -> None:
         self._policy = policy
         self.options: dict[nn.Module, Options] = {}
         """What each attention layer asked for."""
         sequences = [tuple(t % policy.vocabulary_size for t in tokens) for tokens in _SEQUENCES]
-        self._tree = PrefixTree.of(sequences)
+        if illustration:
+            images = [*[()] * len(sequences), (illustration.image,)]
+            self._tree = PrefixTree.of([*sequences, illustration.tokens], images=images)
+        else:
+            self._tree = PrefixTree.of(sequences)
         self._expected: dict[nn.Module, Tensor] = {}
         device = policy.hardware.device
-        for sequence, path in zip(sequences, self._tree.paths, strict=True):
+        for sequence, path in zip(sequences, self._tree.paths, strict=False):
             tokens = torch.tensor([sequence], device=device)
             with self._watching(partial(self._record, path)):
                 hidden = policy.stock.base_model(tokens, use_cache=False)[0][0]
+        if illustration:
+            self._record_illustration(illustration)
         if policy.scalar:
             return
         logits = policy.stock(tokens, use_cache=False).logits[0]
@@ -89,6 +135,16 @@ class _Probe:
             self._policy.read(self._tree, attend)
         return bool(differences) and not any(differences)
 
+    def _record_illustration(self, illustration: _Illustration) -> None:
+        try:
+            with self._watching(partial(self._record, self._tree.paths[-1])):
+                self._policy.stock.base_model(**illustration.inputs, use_cache=False)
+        except (ValueError, RuntimeError) as error:
+            raise InputError(
+                "model.processor: the model cannot read what its processor makes of an image: "
+                f"{first_line(error)}. Make the processor's sizes agree with each other."
+            ) from None
+
     def _record(self, path: Indices, layer: nn.Module, output: Tensor) -> None:
         empty = output.new_empty(len(self._tree), *output.shape[1:])
         self._expected.setdefault(layer, empty)[path] = output
@@ -101,7 +157,7 @@ class _Probe:
                 look(layer, states[0])
 
         with ExitStack() as hooks:
-            for layer in self._policy.modules():
+            for layer in self._policy.text_model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
                     hooks.enter_context(layer.register_forward_hook(hook))
             yield
@@ -111,6 +167,8 @@ def _structural_obstacle(policy: Policy) -> str | None:
     layer_types = set(getattr(policy.config, "layer_types", None) or ())
     if getattr(policy.stock, "_is_stateful", False) or layer_types - _PACKABLE_LAYERS:
         return "it has layers other than full or sliding-window attention"
+    if policy.vision and not hasattr(policy.stock.base_model, "get_image_features"):
+        return "it does not encode images apart from text"
     if not getattr(policy.stock, "_supports_attention_backend", False):
         return "it does not use transformers' attention interface"
     return None
@@ -118,7 +176,10 @@ def _structural_obstacle(policy: Policy) -> str | None:
 
 def _try_packing(policy: Policy, probe: _Probe) -> str | None:
     policy.packs = True
-    policy.stock.set_attn_implementation(IMPLEMENTATION)
+    # A vision tower keeps its own attention.
+    policy.stock.set_attn_implementation(
+        {"text_config": IMPLEMENTATION} if policy.vision else IMPLEMENTATION
+    )
     try:
         agrees = probe.packed_agrees()
     except (NotImplementedError, TypeError) as error:

@@ -62,9 +62,11 @@ def save_description(model: Any, dtype: torch.dtype, source: ModelSource, folder
 
 
 def _save_tokens(model: Any, source: ModelSource, folder: Path) -> None:
-    """The tokenizer with its template, and the ids at which generation stops."""
+    """The tokenizer with its template, any processor, and the ids at which generation stops."""
     source.tokenizer.save_pretrained(folder)
     source.tokens.prompting.save(folder)
+    if source.processor:
+        source.processor.save(folder)
     generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
     generation.eos_token_id = sorted(source.tokens.stop_ids) or None
     generation.to_json_file(folder / "generation_config.json")

@@ -36,9 +36,10 @@ def _passes(
     policy: Policy, episodes: Sequence[Episode], budget: int, check: Check, temperature: float = 1.0
 ) -> Iterator[tuple[list[Episode], Targets, Tensor]]:
     policy.eval()
-    for part in split_episodes(episodes, budget, policy.packs):
-        check()
-        batch = build_batch(part, policy.hardware.device, policy.packs)
-        with torch.no_grad():
-            scores = policy(batch, temperature).logprobs
-        yield part, batch.targets, scores
+    with policy.sharing_images():
+        for part in split_episodes(episodes, budget, policy.packs):
+            check()
+            batch = build_batch(part, policy.hardware.device, policy.packs)
+            with torch.no_grad():
+                scores = policy(batch, temperature).logprobs
+            yield part, batch.targets, scores

@@ -11,8 +11,10 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from burnish.errors import InputError, require_extra
+from burnish.model.classes import model_class
 from burnish.model.configuring import load_config
 from burnish.model.locating import Location, locate, reading_model
+from burnish.model.processor import Processor, reads_images
 from burnish.model.tokens import Prompting, Tokens, open_tokens
 from burnish.recipe.model import Lora, Model
 from burnish.templates import ChatTemplate
@@ -54,6 +56,21 @@ class ModelSource:
     @property
     def template(self) -> ChatTemplate | None:
         return self.tokens.template
+
+    @property
+    def processor(self) -> Processor | None:
+        return self.tokens.processor
+
+    @property
+    def model_class(self) -> Any:
+        """What loads or builds it: an auto class, or one with the same two methods."""
+        return model_class(self.config, self.scalar)
+
+    @property
+    def stock_attention(self) -> str | None:
+        """SDPA, which is transformers' own choice, would ignore a soft cap."""
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        return "eager" if capped else None
 
     @property
     def pad_id(self) -> int | None:
@@ -176,6 +193,10 @@ def _quantization(settings: Model, stores_mxfp4: bool) -> str:
 
 def _check_trainable(config: Any, settings: Model) -> None:
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or settings.trust_remote_code
+    if reads_images(config):
+        causal = True
+    elif idle := settings.changed("freeze_vision", "processor"):
+        raise InputError(f"model.{idle[0]}: {settings.name} reads only text here. Remove it.")
     masked = any("MaskedLM" in name for name in config.architectures or ())
     encoder = getattr(config, "is_decoder", None) is False and "bert" in config.model_type
     if not causal or masked or encoder or getattr(config, "is_encoder_decoder", False):
@@ -206,7 +227,8 @@ def _choose_head(config: Any, adapter: Mapping[str, Any], wanted: bool | None, n
             f"model.name: {name} is a language model's adapter. To make a reward model of it, "
             "merge it first: burnish export --merge."
         )
-    if wanted and type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    has_head = type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or reads_images(config)
+    if wanted and not has_head:
         raise InputError(f"model.name: transformers has no scoring head for {config.model_type}.")
     return wanted
 

@@ -7,9 +7,11 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError, did_you_mean
 from burnish.model.experts.routed import PROJECTIONS, is_experts
+from burnish.model.tower import tower_modules
 from burnish.recipe.model import Lora
 
 _ALL_LINEAR = "all-linear"
+_ADAPTABLE = nn.Linear | Conv1D | nn.Embedding
 _OLD_EXPERT_NAMES = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
@@ -31,10 +33,27 @@ def target_parameters(model: Any, lora: Lora) -> list[str]:
     return sorted(lora.target_parameters)
 
 
-def target_modules(model: Any, lora: Lora) -> list[str]:
+def target_modules(model: Any, lora: Lora, freeze_vision: bool = False) -> list[str]:
+    targets = _named_modules(model, lora)
+    if not (tower := tower_modules(model)):
+        return targets
+    # In full, since the tower's layers and blocks often have the same names as the text model's.
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, _ADAPTABLE)}
+    chosen = [
+        n for n, m in layers.items() if matches(n, targets) and not (freeze_vision and m in tower)
+    ]
+    for target in sorted({*lora.target_modules} - {_ALL_LINEAR}):
+        if not any(matches(name, [target]) for name in chosen):
+            raise InputError(
+                f"model.lora.target_modules: {target!r} is in the vision tower, which "
+                "model.freeze_vision keeps as it is. Remove one of the two."
+            )
+    return sorted(chosen)
+
+
+def _named_modules(model: Any, lora: Lora) -> list[str]:
     heads = model.get_output_embeddings(), getattr(model, "score", None)
-    kinds = nn.Linear | Conv1D | nn.Embedding
-    modules = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
+    modules = {n: m for n, m in model.named_modules() if isinstance(m, _ADAPTABLE)}
     linear = {
         name.rpartition(".")[2]
         for name, module in modules.items()
@@ -60,12 +79,12 @@ def matches(name: str, targets: list[str]) -> bool:
     return any(name == target or name.endswith(f".{target}") for target in targets)
 
 
-def check_same_layers(model: Any, lora: Lora, stored: Any) -> None:
+def check_same_layers(model: Any, lora: Lora, stored: Any, freeze_vision: bool) -> None:
     own = stored.target_modules or []
     own = [own] if isinstance(own, str) else sorted(own)
     if sorted(lora.target_modules) == own:
         return
-    wanted = target_modules(model, lora)
+    wanted = target_modules(model, lora, freeze_vision)
     if any(matches(name, wanted) != matches(name, own) for name, _ in model.named_modules()):
         raise InputError(
             f"model.lora.target_modules: the adapter that training continues has {own}. "

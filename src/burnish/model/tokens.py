@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from burnish.errors import InputError
 from burnish.model.locating import Location, locate, reading_model
+from burnish.model.processor import Processor, open_processor, reads_images
 from burnish.recipe.environment import redact
 from burnish.recipe.model import Model
 from burnish.templates import CHATML, ChatTemplate, TemplateRefusal
@@ -57,6 +58,8 @@ class Tokens:
     """Those of them that the model has, by all signs, never been trained on."""
     new: frozenset[int] = frozenset()
     """Those that it has never even had in its vocabulary."""
+    processor: Processor | None = None
+    """A vision-language model's."""
 
 
 def open_tokens(
@@ -67,7 +70,28 @@ def open_tokens(
     needs_template: Callable[[], bool],
 ) -> Tokens:
     """`places` are the model's own: its adapter, if any, and then its base."""
-    tokenizer = _load_tokenizer(settings, places)
+    tokenizer, processor = _load_tokenizer(settings, places), None
+    if reads_images(config):
+        processor = open_processor(settings, places, config, tokenizer)
+        if not settings.tokenizer:  # The tokenizer's own template may know no images.
+            tokenizer.chat_template = processor.stock.chat_template or tokenizer.chat_template
+        if not tokenizer.chat_template and settings.chat_template == "auto":
+            raise InputError(
+                f"model.chat_template: {settings.name} has none to write its images with. Give "
+                "a Jinja file, such as that of the model's instruction-tuned version."
+            )
+    tokens = _framed(settings, places, config, prompting, needs_template, tokenizer)
+    return replace(tokens, processor=processor)
+
+
+def _framed(
+    settings: Model,
+    places: list[Location],
+    config: Any,
+    prompting: Prompting,
+    needs_template: Callable[[], bool],
+    tokenizer: Any,
+) -> Tokens:
     declared = _declared_stop_ids(places, config)
     if settings.tokenizer:
         # In another tokenizer, the model's own stop id may be an ordinary word.
@@ -79,7 +103,7 @@ def open_tokens(
         if prompting.template_args:
             raise InputError("data.template_args: there is no chat template to pass them to.")
         return Tokens(tokenizer, prompting, None, stop_ids, origin)
-    template = ChatTemplate(tokenizer, prompting.template_args, stop_ids)
+    template = ChatTemplate(tokenizer, prompting.template_args, stop_ids, reads_images(config))
     with suppress(TemplateRefusal):  # Then the rows that it refuses will say why.
         framing, end = template.token_ids, {template.end_of_turn} - {None}
         rows = min(known, config.get_text_config().vocab_size)

@@ -35,6 +35,8 @@ class Columns(Section):
     """A whole chat."""
     tools: Text | None = None
     """The tools that the assistant may call."""
+    images: Text | None = None
+    """The row's image, or a list of its images."""
     text: Text | None = None
     """A plain document."""
     chosen: Text | None = None

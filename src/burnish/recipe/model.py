@@ -66,6 +66,10 @@ class Model(Section):
     """own, chatml, none, or a Jinja file; auto is the model's own, or else ChatML for chats."""
     config: dict[str, JsonValue] = {}
     """Overrides of the model's config.json."""
+    processor: dict[str, JsonValue] = {}
+    """Overrides of a vision-language model's image settings, such as max_pixels."""
+    freeze_vision: bool = False
+    """Leave the vision tower and its projection as they are, and give them no adapter."""
     quantization: Literal["auto", "none", "nf4", "mxfp4"] = "auto"
     """How the frozen weights are held; auto keeps MXFP4 packed, or a continued adapter's nf4."""
     lora: Lora | None = None

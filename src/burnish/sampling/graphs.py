@@ -17,7 +17,7 @@ Replay = Callable[[], Tensor]
 
 def can_capture(policy: Policy, slots: int) -> bool:
     """A graph cannot hold control flow that depends on data, such as routing to experts."""
-    hardware = policy.hardware
+    hardware, stepped = policy.hardware, policy.text_model if policy.vision else policy.stock
     # On the CPU it pays only with the native attention, which skips a padded step's unused cache.
     attends_natively = (
         hardware.products.native is not None
@@ -27,7 +27,7 @@ def can_capture(policy: Policy, slots: int) -> bool:
     )
     return (
         (hardware.device.type == "cuda" or attends_natively)
-        and getattr(policy.stock, "_can_compile_fullgraph", False)
+        and getattr(stepped, "_can_compile_fullgraph", False)
         and not getattr(policy.stock, "is_quantized", False)
         and not any("experts" in name for name, _ in policy.named_modules())
     )

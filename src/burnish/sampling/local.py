@@ -35,7 +35,7 @@ class LocalSampler:
     def serving(self, weight_version: int) -> Iterator[Sample]:
         """Sample from the weights as they are now. Their prepared copies last only this long."""
         self.policy.eval()
-        with torch.no_grad(), fused_projections(self.policy):
+        with torch.no_grad(), fused_projections(self.policy), self.policy.sharing_images():
             yield partial(self._sample, weight_version)
 
     def stream(self, request: Request, settings: SamplingSettings) -> Iterator[int]:

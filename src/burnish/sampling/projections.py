@@ -12,6 +12,7 @@ from burnish.model import Policy
 from burnish.model.linear import is_linear, weight_of
 from burnish.model.native.decoding import ThinProduct
 from burnish.model.products import Products
+from burnish.model.tower import tower_modules
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
@@ -71,15 +72,17 @@ def fused_projections(policy: Policy) -> Iterator[None]:
 
 
 def _families(policy: Policy) -> list[list[nn.Module]]:
-    families = []
-    for parent in policy.modules():
+    """Not the vision tower's, whose features training may reuse, and so must round alike."""
+    families, tower = [], tower_modules(policy.stock)
+    modules = [module for module in policy.modules() if module not in tower]
+    for parent in modules:
         for names in _SIBLINGS:
             children = [getattr(parent, name, None) for name in names]
             layers: list[Any] = [getattr(child, "base_layer", child) for child in children]
             if all(map(is_linear, layers)) and _fit_together(layers):
                 families.append(layers)
     fused = {layer for family in families for layer in family}
-    return families + [[m] for m in policy.modules() if is_linear(m) and m not in fused]
+    return families + [[m] for m in modules if is_linear(m) and m not in fused]
 
 
 def _fit_together(layers: Sequence[Any]) -> bool:

@@ -39,6 +39,9 @@ class SharedPromptDecoder:
         longest = max(len(request.prompt) for request in requests)
         self._cache = Cache(Capacity(prompts, longest, slots, max_new_tokens))
         self._policy, self._prefill_tokens = policy, prefill_tokens
+        self._requests = requests
+        self._shifts = self._tensor([0] * prompts) if any(r.images for r in requests) else None
+        """For each prompt in the cache, how far its images move the positions after them."""
         self._graphs = GraphedSteps() if can_capture(policy, slots) else None
         self._slot_of: dict[int, int] = {}
         """The place in the cache of each request's prompt."""
@@ -85,7 +88,8 @@ class SharedPromptDecoder:
         return self.rows[running:]
 
     def _prefill(self, rows: Sequence[Row]) -> None:
-        tree = PrefixTree.of([row.prompt for row in rows])
+        images = [self._requests[row.request].images for row in rows]
+        tree = PrefixTree.of([row.prompt for row in rows], images=images)
         attention = TreeAttention(tree, self._policy.hardware)
         longest = max(map(len, tree.paths))
         paths = self._tensor(np.stack([np.pad(p, (0, longest - len(p))) for p in tree.paths]))
@@ -98,6 +102,8 @@ class SharedPromptDecoder:
             return attention(layer, query, key, value, options)
 
         hidden = self._policy.read(tree, attend_and_store)
+        if self._shifts is not None and (vision := self._policy.vision):
+            self._shifts[slots] = self._tensor([vision.shift(own) for own in images])
         ends = hidden[self._tensor([path[-1] for path in tree.paths])].split(1)
         self._prompt_end.update((row.request, end) for row, end in zip(rows, ends, strict=True))
 
@@ -135,7 +141,10 @@ class SharedPromptDecoder:
 
     def _run(self, step: Step) -> Tensor:
         attention = StepAttention(self._cache, step, self._policy.hardware.products)
-        return self._policy.hidden(step.tokens, step.positions, attention)
+        positions = step.positions
+        if self._shifts is not None:
+            positions = positions + self._shifts[step.cells // step.grid.shape[1]]
+        return self._policy.hidden(step.tokens, positions, attention)
 
     def _tensor(self, indices: object) -> Tensor:
         return torch.as_tensor(indices, device=self._policy.hardware.device)

@@ -23,6 +23,8 @@ Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
 CHATML = Path(__file__).with_name("chatml.jinja").read_text()
+IMAGE = "\ue000image\ue000"
+"""Where in a message's text an image stands."""
 
 # Some templates print the date, and a run must repeat and resume on any day.
 _TODAY = datetime(2026, 1, 1)
@@ -51,8 +53,13 @@ class Turn(NamedTuple):
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Any, arguments: Mapping[str, Any], stop_ids: Collection[int]
+        self,
+        tokenizer: Any,
+        arguments: Mapping[str, Any],
+        stop_ids: Collection[int],
+        multimodal: bool = False,
     ) -> None:
+        self._multimodal = multimodal
         self._tokenizer, self.arguments = tokenizer, dict(arguments)
         # A tokenizer may have a second template for chats with tools.
         self.text, self._text_for_tools = (
@@ -126,6 +133,12 @@ class ChatTemplate:
         return Markers(before.strip(), after, "" if after in direct else direct)
 
     def _render(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
+        if self._multimodal:
+            parted = (self._needs_parts or IMAGE in message["content"] for message in messages)
+            messages = [_in_parts(m) if p else m for m, p in zip(messages, parted, strict=True)]
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: Sequence[Message], tools: Tools, prompt: bool) -> str:
         def attempt(chat: Sequence[Message]) -> str:
             return self._tokenizer.apply_chat_template(
                 list(chat),
@@ -180,6 +193,13 @@ class ChatTemplate:
         if reply.endswith(self._tail):
             return reply.removesuffix(self._tail) + self._tail[: self._end_in_tail.end()]
         return reply.rstrip()  # A tool call, which has an end token of its own.
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision-language templates write nothing for content that is plain text."""
+        with suppress(TemplateRefusal):
+            return _ANSWER not in self._apply([_QUESTION, _PROBE], None, False)
+        return True
 
     @cached_property
     def _tail(self) -> str:
@@ -237,6 +257,12 @@ class ChatTemplate:
     def _expects_reasoning(self) -> bool:
         opens = self.render([_QUESTION], prompt=True).rstrip().endswith(OPEN)
         return opens or self._renders_reasoning
+
+
+def _in_parts(message: Message) -> Message:
+    pieces = filter(None, re.split(f"({IMAGE})", message["content"]))
+    parts = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def _with_text_arguments(message: Message) -> Message:

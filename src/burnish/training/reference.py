@@ -18,6 +18,7 @@ from torch import Tensor
 
 from burnish.evaluation.offline import Scorer, groups
 from burnish.recipe.data import Role
+from burnish.recipe.model import Model
 from burnish.runs.writing import replacing
 from burnish.training.plan import Plan
 
@@ -25,13 +26,24 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = "1"
 _SECONDS_BETWEEN_SAVES = 30
+_FIRST_MODEL_SETTINGS = (
+    *("name", "revision", "tokenizer", "chat_template", "config", "quantization", "lora"),
+    *("dropout", "router_loss", "trust_remote_code"),
+)
+
+
+def _model_settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A later setting at its default is left out, so that runs from before it still resume."""
+    defaults = Model(name="any").model_dump(mode="json")
+    settings = recipe["model"].items()
+    return {k: v for k, v in settings if k in _FIRST_MODEL_SETTINGS or v != defaults[k]}
 
 
 class Reference:
     def __init__(self, plan: Plan, manifest: Mapping[str, Any], folder: Path) -> None:
         self._plan, self._path = plan, folder / "reference.safetensors"
         recipe = manifest["recipe"]
-        causes = [manifest["model"], manifest["data"], recipe["model"], recipe["precision"]]
+        causes = [manifest["model"], manifest["data"], _model_settings(recipe), recipe["precision"]]
         causes += [recipe["train"][key] for key in ("batch_size", "seed")]
         self._identity = xxhash.xxh3_128_hexdigest(repr(causes).encode())
         self.totals: dict[Role, Tensor] = self._stored() or {

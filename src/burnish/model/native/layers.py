@@ -13,7 +13,7 @@ from burnish.model.native.functions import RmsNorm, Rotate, SiluGate
 from burnish.model.native.library import ALIGNMENT
 
 # By name, since a look-alike may compute something else. Other models keep their own modules.
-FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen2_5_VL", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 
 
 def fuse_layers(

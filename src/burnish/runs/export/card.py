@@ -29,9 +29,10 @@ def write_card(folder: Path, origin: Path, written: Written, name: str) -> None:
 
 
 def _metadata(run: RunFolder | None, written: Written) -> dict[str, Any]:
+    writes = "image-text-to-text" if written.reads_images else "text-generation"
     metadata: dict[str, Any] = {
         "library_name": "peft" if written.is_adapter else "transformers",
-        "pipeline_tag": "text-classification" if written.is_reward_model else "text-generation",
+        "pipeline_tag": "text-classification" if written.is_reward_model else writes,
         "tags": ["burnish", *([run.manifest["recipe"]["method"]["name"]] if run else [])],
     }
     started_from = run.manifest["model"] if run else {}
@@ -43,8 +44,15 @@ def _metadata(run: RunFolder | None, written: Written) -> dict[str, Any]:
 
 
 def _usage(name: str, written: Written, run: RunFolder | None) -> str:
+    if written.reads_images and written.is_reward_model:
+        return (
+            "## Use\n\ntransformers has no scoring class for this family. Give this folder to "
+            "Burnish as a reward or a critic."
+        )
     task = "SequenceClassification" if written.is_reward_model else "CausalLM"
     kind = f"AutoPeftModelFor{task}" if written.is_adapter else f"AutoModelFor{task}"
+    if written.reads_images:
+        kind = "AutoPeftModel" if written.is_adapter else "AutoModelForImageTextToText"
     options = ", num_labels=1" if written.is_reward_model else ""
     data = run.manifest["recipe"]["data"] if run else {}
     code = [

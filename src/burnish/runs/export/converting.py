@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TorchAoConfig
+from transformers import TorchAoConfig
 
 from burnish.errors import BurnishError, InputError
 from burnish.model import ModelSource, open_trained
@@ -18,7 +18,9 @@ from burnish.model.configuring import context_length
 from burnish.model.loading import load_plain
 from burnish.model.locating import reading_model
 from burnish.model.process import release_memory, without_progress_bars
+from burnish.model.processor import trial_picture
 from burnish.model.saving import save_description, save_whole
+from burnish.model.vision import on_device
 from burnish.runs.checkpoints import TRAINING_STATE
 from burnish.runs.export.sharding import write_expanded
 
@@ -42,6 +44,7 @@ class Written:
     """An adapter's base, if that is on the Hub."""
     logit_error: float
     files: list[str]
+    reads_images: bool = False
 
 
 @torch.no_grad()
@@ -91,7 +94,14 @@ def convert(
     base = source.base.name if source.adapter and source.base.commit else None
     files = sorted(path.name for path in folder.iterdir())
     return Written(
-        form, as_adapter, source.scalar, bool(source.tokens.template), base, error, files
+        form,
+        as_adapter,
+        source.scalar,
+        bool(source.tokens.template),
+        base,
+        error,
+        files,
+        bool(source.processor),
     )
 
 
@@ -152,40 +162,44 @@ def _quantisation(kind: str) -> dict[str, Any]:
 
 def _reload(source: ModelSource, folder: Path, dtype: torch.dtype | str, **options: Any) -> Any:
     """As a user would, with plain transformers."""
-    kind = AutoModelForSequenceClassification if source.scalar else AutoModelForCausalLM
-    capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     if dtype == "auto" and torch.cuda.is_available():
         options["device_map"] = "cuda"
     with reading_model("the export", "export"):
-        return kind.from_pretrained(
+        return source.model_class.from_pretrained(
             folder,
             dtype=dtype,
-            attn_implementation="eager" if capped else None,
+            attn_implementation=source.stock_attention,
             use_kernels=False,
             trust_remote_code=source.settings.trust_remote_code,
             **options,
         )
 
 
-def _probe(source: ModelSource) -> Tensor:
+def _probe(source: ModelSource) -> dict[str, Tensor]:
+    """With an image if the model reads them, so that the vision tower is checked too."""
+    if processor := source.processor and source.processor.without_tiles():
+        text = f"{processor.token}{_QUESTION} {_ANSWER}"
+        return dict(processor.stock(text=[text], images=[[trial_picture()]], return_tensors="pt"))
     template = source.tokens.template
     turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
     text = template.render(turns) if template else f"{_QUESTION} {_ANSWER}"
     ids = source.tokenizer(text, add_special_tokens=not template).input_ids
-    return torch.tensor([ids[: context_length(source.config)]])
+    return {"input_ids": torch.tensor([ids[: context_length(source.config)]])}
 
 
-def _outputs(model: Any, probe: Tensor) -> Tensor:
+def _outputs(model: Any, probe: dict[str, Tensor]) -> Tensor:
     """Logits less their mean, or a reward model's score at every position."""
     stock = model.get_base_model() if hasattr(model, "get_base_model") else model
-    probe = probe.to(stock.device)
+    probe = on_device(probe, stock)
     if stock.get_output_embeddings() is None:
-        return stock.score(stock.base_model(probe, use_cache=False)[0][0]).float().cpu()
-    logits = stock(probe, use_cache=False).logits[0].float().cpu()
+        return stock.score(stock.base_model(**probe, use_cache=False)[0][0]).float().cpu()
+    logits = stock(**probe, use_cache=False).logits[0].float().cpu()
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _outputs_without_adapter(model: Any, source: ModelSource, probe: Tensor) -> Tensor | None:
+def _outputs_without_adapter(
+    model: Any, source: ModelSource, probe: dict[str, Tensor]
+) -> Tensor | None:
     if source.adapter is None or model.active_peft_config.bias != "none":
         return None
     with model.disable_adapter():

@@ -1,0 +1,205 @@
+"""Find a row's images, however it gives them, and match them with their places in its text."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import PIL.Image
+
+from burnish.batch import Image
+from burnish.caching import cache_folder
+from burnish.data.columns import first_present, is_blank, lookup, plain_name
+from burnish.data.examples import Chat, Example, Pair, Text
+from burnish.data.messages import IMAGE_PARTS, is_chat, structured
+from burnish.data.records import BadRow
+from burnish.errors import WriteError
+from burnish.templates import Message
+
+MARKER = "<image>"
+COLUMNS = ("images", "image")
+TEXT_ONLY = "it has images, but the model reads only text. Use a vision-language model"
+
+# A part that holds its own image leaves the image's digest in the text, between private characters.
+_PLACES = re.compile(f"{MARKER}|\ue001(\\d+)\ue001")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """A row whose image parts have become markers, and whose image column holds paths."""
+
+    row: Mapping[str, Any]
+    listed: list[Image]
+    """From its image column."""
+    inline: dict[int, Image]
+    """From its messages, by digest."""
+
+    @property
+    def images(self) -> list[Image]:
+        return [*self.listed, *self.inline.values()]
+
+    def place(self, messages: list[Message]) -> tuple[list[Message], tuple[Image, ...]]:
+        """The messages with a marker for each image, and the images in that order."""
+        asked = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
+        markers = sum(messages[index]["content"].count(MARKER) for index in asked)
+        if not markers and not self.images:
+            return messages, ()
+        messages = [dict(message) for message in messages]
+        first = next((message for message in messages if message["role"] == "user"), None)
+        if first and not markers:
+            first["content"] = MARKER * len(self.listed) + first["content"]
+        elif markers != len(self.listed):
+            raise BadRow(
+                f"it has {len(self.listed)} images for {markers} {MARKER} markers or image parts. "
+                "Give one for each, in a column called images or named by data.columns.images"
+            )
+        listed, images = iter(self.listed), []
+        for message in (messages[index] for index in asked):
+            digests = _PLACES.findall(message["content"])
+            images += [self.inline[int(digest)] if digest else next(listed) for digest in digests]
+            message["content"] = _PLACES.sub(MARKER, message["content"])
+        return messages, tuple(images)
+
+    def place_in_text(self, prompt: str) -> tuple[str, tuple[Image, ...]]:
+        (message,), images = self.place([{"role": "user", "content": prompt}])
+        return message["content"], images
+
+    def attach(self, example: Example) -> Example:
+        if isinstance(example, Pair):
+            return Pair(self._attach(example.chosen), self._attach(example.rejected))
+        return self._attach(example)
+
+    def _attach(self, example: Chat | Text) -> Chat | Text:
+        if isinstance(example, Text):
+            prompt, images = self.place_in_text(example.prompt)
+            return replace(example, prompt=prompt, images=images)
+        messages, images = self.place(example.messages)
+        return replace(example, messages=messages, images=images)
+
+
+def illustrated(row: Mapping[str, Any], named: str | None, folder: Path) -> Illustrated:
+    """`named` is the image column, if the recipe names one. Paths start from `folder`."""
+    inline: dict[int, Image] = {}
+
+    def as_marker(part: Mapping[str, Any]) -> str:
+        value = lookup(part, first_present(part, ("image", "image_url", "url", "path")))
+        if is_blank(value):
+            return MARKER
+        image = read_image(value, folder)
+        inline[image.digest] = image
+        return f"\ue001{image.digest}\ue001"
+
+    column = named or first_present(row, COLUMNS)
+    listed = [read_image(value, folder) for value in _listed(lookup(row, column), column)]
+    result = {key: _without_parts(value, as_marker) for key, value in row.items()}
+    for key in (key for key in row if column and plain_name(key) == plain_name(column)):
+        result[key] = [image.path for image in listed]
+    return Illustrated(result, listed, inline)
+
+
+def unread_column(row: Mapping[str, Any], named: str | None) -> str | None:
+    """For a text-only model: an image column that no marker refers to, and so may be unrelated."""
+    column = named or first_present(row, COLUMNS)
+    if column is None or is_blank(lookup(row, column)):
+        return None
+    if named or any(MARKER in text for text in _texts(row)):
+        raise BadRow(TEXT_ONLY)
+    return f"has a column {column!r} that is not read, since the model reads only text"
+
+
+def read_image(value: Any, folder: Path) -> Image:
+    """Its bytes are hashed, but not yet decoded."""
+    if isinstance(value, Mapping):
+        value = lookup(value, first_present(value, ("bytes", "path", "url", "image")))
+    if isinstance(value, PIL.Image.Image):
+        return _kept(_as_png(value))
+    if isinstance(value, bytes):
+        return _kept(value)
+    if isinstance(value, str) and value.startswith("data:"):
+        try:
+            return _kept(base64.b64decode(value.partition(",")[2]))
+        except (binascii.Error, ValueError):
+            raise BadRow(f"the image {value!r:.40} is not valid base64") from None
+    if not isinstance(value, str | os.PathLike):
+        raise BadRow(f"an image must be a path, bytes or a data URI, not {value!r:.60}")
+    return _from_file(str(value), folder)
+
+
+def _from_file(name: str, folder: Path) -> Image:
+    if name.startswith(("http://", "https://")):
+        raise BadRow(f"the image {name!r:.80} is a URL. Download it, and give its path")
+    name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
+    path = (folder / os.path.expanduser(name)).absolute()
+    try:
+        if not path.is_file():
+            raise BadRow(f"there is no image {name!r:.120}. Paths start from {folder.absolute()}")
+        return Image.of(path.read_bytes(), path)
+    except OSError as error:
+        raise BadRow(f"the image {name!r:.120} cannot be read: {error.strerror}") from None
+
+
+def _kept(content: bytes) -> Image:
+    """An image that has no file of its own gets one in the cache, so that memory holds none."""
+    folder = cache_folder() / "images"
+    image = Image.of(content, folder)
+    path = folder / f"{image.digest:032x}"
+    try:
+        if not path.is_file() or path.read_bytes() != content:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(content)
+            draft.replace(path)
+    except OSError as error:
+        raise WriteError(
+            f"Could not write images to {folder}: {error.strerror}. Free some space, or point "
+            "XDG_CACHE_HOME elsewhere."
+        ) from None
+    return replace(image, path=str(path))
+
+
+def _as_png(picture: PIL.Image.Image) -> bytes:
+    content = BytesIO()
+    try:
+        storable = picture if picture.mode in _PNG_MODES else picture.convert("RGB")
+        storable.save(content, "PNG", compress_level=1, exif=picture.getexif())
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadRow(f"an image is damaged: {error}") from None
+    return content.getvalue()
+
+
+def _listed(value: Any, column: str | None) -> list[Any]:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = structured(value, repr(column))
+    return [] if is_blank(value) else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _without_parts(value: Any, as_marker: Callable[[Any], str]) -> Any:
+    if isinstance(value, str) and "image" in value and is_chat(value):
+        value = structured(value, "a chat")
+    if isinstance(value, list):
+        return [_without_parts(item, as_marker) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if not isinstance(parts := value.get("content"), list):
+        return {key: _without_parts(item, as_marker) for key, item in value.items()}
+    is_image = [lookup(part, "type") in IMAGE_PARTS for part in parts]
+    if any(is_image) and value.get("role") == "assistant":
+        raise BadRow("an assistant turn has an image, which a model cannot learn to write")
+    pairs = zip(parts, is_image, strict=True)
+    texts = [{"type": "text", "text": as_marker(part)} if image else part for part, image in pairs]
+    return {**value, "content": texts}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
