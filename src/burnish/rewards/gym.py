@@ -56,7 +56,7 @@ def _verify(attempt: Attempt) -> float | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return float(verifier(marked_answer(reply) or reply, entry))
-    except (ValueError, ArithmeticError, LookupError, TypeError, SyntaxError):
+    except (ValueError, ArithmeticError, AttributeError, LookupError, TypeError, SyntaxError):
         # Some verifiers parse without a guard. Unscored, nonsense would escape being wrong.
         return 0.0
 
