@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint bench bench-memory
+.PHONY: install demo test test-gpu lint bench bench-memory bench-accuracy
 
 install: .venv/installed
 
@@ -30,3 +30,6 @@ bench: install
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-accuracy: install
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)

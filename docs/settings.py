@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from burnish.recipe import Recipe
 from burnish.recipe.explaining import sections_in
 from burnish.recipe.fields import Section
-from burnish.recipe.methods import METHODS
+from burnish.recipe.methods import METHODS, OnlineMethod
 
 HEADER = """# Settings
 
@@ -26,7 +26,7 @@ RATES = """
 |---|---|---|
 """
 # These have the same keys as data.train or data.columns.
-REPEATS = ("data.eval", "data.test", "data.train.columns")
+REPEATS = ("data.eval", "data.test", "data.train.columns", "method.pretrain.data")
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -52,11 +52,20 @@ def method_rows() -> Iterator[str]:
         owners: dict[str, list[str]] = {}
         for method, field in fields.items():
             owners.setdefault(default_of(field), []).append(method)
-        if name != "name":
-            defaults = "; ".join(
-                f"{', '.join(methods)}: {value}" for value, methods in owners.items()
-            )
-            yield row(f"method.{name}", defaults, next(iter(fields.values())))
+        first = next(iter(fields.values()))
+        if first.description:
+            defaults = "; ".join(f"{named(methods)}: {value}" for value, methods in owners.items())
+            yield row(f"method.{name}", defaults, first)
+        for inner in sections_in(first.annotation):
+            yield from rows(inner, f"method.{name}.")
+
+
+def named(methods: list[str]) -> str:
+    online = [name for name, kind in METHODS.items() if issubclass(kind, OnlineMethod)]
+    others = [name for name in online if name not in methods]
+    if {*methods} <= {*online} and len(others) <= 2:
+        return "RL" + (f" but {' and '.join(others)}" if others else "")
+    return ", ".join(methods)
 
 
 def row(key: str, default: str, field: FieldInfo) -> str:
@@ -67,7 +76,11 @@ def row(key: str, default: str, field: FieldInfo) -> str:
 
 
 def default_of(field: FieldInfo) -> str:
-    return "required" if field.is_required() else json.dumps(field.default).replace('"', "")
+    return (
+        "required"
+        if field.is_required()
+        else json.dumps(field.default, default=str).replace('"', "")
+    )
 
 
 def render() -> str:

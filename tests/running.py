@@ -35,7 +35,10 @@ def interrupt_at(monkeypatch, owner, method, step):
 
 def outcome(output):
     """Everything that two equal runs have in common, which is all but their timings."""
-    metrics = [{**line, "seconds": None} for line in lines(f"{output}/metrics.jsonl")]
+    metrics = [
+        {key: value for key, value in line.items() if not key.startswith("seconds")}
+        for line in lines(f"{output}/metrics.jsonl")
+    ]
     (weights,) = Path(output, "model").glob("*.safetensors")
     return metrics, lines(f"{output}/samples.jsonl"), weights.read_bytes()
 

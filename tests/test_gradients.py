@@ -10,11 +10,13 @@ from burnish.batch import Episode, TokenSequence, build_batch
 from burnish.learner import Learner
 from burnish.model import choose_hardware
 from burnish.model.products import Products
-from burnish.objectives import ClippedPolicyLoss, loss_weights
+from burnish.objectives import SURROGATES, PolicyLoss, loss_weights
+from burnish.recipe.methods import Dapo
 from burnish.recipe.schema import Optimizer
 from tests import reference, tiny
 
 CLIPS = {"low": 0.2, "high": 0.28, "dual": 3.0}
+OBJECTIVE = PolicyLoss(Dapo(name="dapo"), SURROGATES["ppo"], stale=True)
 TEMPERATURE = 0.7
 LORA = {"rank": 4, "target_modules": ["all-linear", "lm_head"]}
 
@@ -41,7 +43,7 @@ def compare_with_reference(
     ]
     for budget in budgets:
         learner = Learner(policy, masters, Optimizer(), budget, **options)
-        update = learner.accumulate(episodes, ClippedPolicyLoss(**CLIPS), TEMPERATURE)
+        update = learner.accumulate(episodes, OBJECTIVE, TEMPERATURE)
         assert update.loss == pytest.approx(loss.item(), rel=tolerance)
         expected = reference.gradients_of(plain)
         reference.assert_gradients_close(learner.gradients.by_name, expected, tolerance)

@@ -69,7 +69,7 @@ def test_a_task_brings_its_held_out_rows_unless_told_not_to():
         ),
         ("data.train.splitt=a", "data.train.splitt: unknown key. Did you mean 'data.train.split'?"),
         ("method.name=gpro", "no method 'gpro'. Did you mean 'grpo'?"),
-        ("method.group_size=1", "method.group_size: expected a number greater than or equal to 2"),
+        ("method.group_size=1", "method.group_size: this grpo run compares"),
         ("train.steps=true", "train.steps: expected a number, got true"),
         ("train={steps: 1, epochs: 1}", "steps or epochs, not both"),
         ("model=gpt2", "model: expected a section with keys such as model.name"),

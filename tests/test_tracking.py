@@ -136,3 +136,21 @@ def test_a_missing_extra_gives_the_install_command(offline, monkeypatch):
     monkeypatch.setattr("burnish.errors.find_spec", lambda name: None)
     with pytest.raises(burnish.InputError, match=r"pip install 'burnish\[wandb\]'"):
         burnish.train(offline(), ["tracking.to=wandb"])
+
+
+def test_every_tracker_gets_the_histogram_of_response_lengths(recipe, tmp_path):
+    homes = {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
+    switches = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | homes | switches | {"TRACKIO_DIR": "store"}
+    tracking = "tracking={to: [tensorboard, trackio, wandb], name: r}"
+    assert command("train", recipe, tracking, "train.steps=1", env=environment).returncode == 0
+    key = "response_length_histogram"
+    counts = lines("run/metrics.jsonl")[0][key]["counts"]
+    (event,) = EventAccumulator("run/tensorboard/r").Reload().Histograms(key)
+    assert event.histogram_value.bucket == counts
+    with closing(sqlite3.connect("store/burnish.db")) as database:
+        logged = [json.loads(row) for (row,) in database.execute("SELECT metrics FROM metrics")]
+    assert [row[key]["values"] for row in logged if key in row] == [counts]
+    (path,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    items = [item for record in wandb_records(path) for item in record.history.item]
+    assert [json.loads(i.value_json) for i in items if i.nested_key == [key, "values"]] == [counts]

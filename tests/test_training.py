@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import burnish
+from burnish.learner import Learner
 from burnish.model import choose_hardware
 from burnish.training import online
 from tests import reference, tiny
@@ -139,12 +140,9 @@ def test_an_epochs_short_last_batch_is_not_underweighted(recipe):
     settings = ["train.epochs=1", "train.batch_size=4", "optimizer.lr=0", "sampling.temperature=0"]
 
     # Greedy responses are all alike, so only an uneven baseline leaves a gradient to compare.
-    def uneven(rewards):
-        return rewards + 1
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("burnish.training.rollout.group_advantages", uneven)
-        full, short = train_with(recipe, by_position, *settings, train=rows).metrics
+    Path("uneven.py").write_text("def uneven(experience, method): return experience.totals + 1")
+    settings.append("method.advantage=uneven.py:uneven")
+    full, short = train_with(recipe, by_position, *settings, train=rows).metrics
     assert short["tokens"] * 4 == full["tokens"] * 3
     assert short["loss"] == pytest.approx(full["loss"])
     assert short["grad_norm"] == pytest.approx(full["grad_norm"], rel=1e-5)
@@ -153,7 +151,7 @@ def test_an_epochs_short_last_batch_is_not_underweighted(recipe):
 
 def test_sampled_ids_are_trained_on_as_they_are(recipe, monkeypatch):
     """The tiny tokenizer's decoding drops special tokens, so a round trip would show."""
-    sampled, trained, update = [], [], online.Learner.update
+    sampled, trained, update = [], [], Learner.update
 
     def reward(completion_ids, completions, **_):
         sampled.extend(map(tuple, completion_ids))
@@ -163,7 +161,7 @@ def test_sampled_ids_are_trained_on_as_they_are(recipe, monkeypatch):
         trained.extend(s.tokens[s.targets[0] :] for e in episodes for s in e.sequences)
         return update(learner, episodes, *arguments)
 
-    monkeypatch.setattr(online.Learner, "update", watched)
+    monkeypatch.setattr(Learner, "update", watched)
     train_with(recipe, reward, "sampling.temperature=3")
     assert trained == sampled
     assert any({0, 1, 3} & set(tokens) for tokens in sampled)
@@ -235,10 +233,10 @@ def test_what_weakens_a_run_is_reported(recipe, caplog):
 def poison_steps(monkeypatch, steps):
     learn = online.OnlineTrainer._learn
 
-    def poisoned(trainer, step, rollout):
+    def poisoned(trainer, step, credit):
         if step in steps:
-            rollout.advantages[0, 0] = math.inf
-        return learn(trainer, step, rollout)
+            credit.columns["advantage"][0] = math.inf
+        return learn(trainer, step, credit)
 
     monkeypatch.setattr(online.OnlineTrainer, "_learn", poisoned)
 

@@ -27,6 +27,10 @@ class Interrupted(BurnishError):
     exit_status = 75
 
 
+class Outage(TrainingError):
+    """A scorer, a server or an environment keeps failing. Once it works, the run can resume."""
+
+
 class NonFiniteError(TrainingError):
     """The model produced an infinity or a NaN."""
 
@@ -38,7 +42,8 @@ class WriteError(TrainingError):
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all when none is near."""
     known = sorted(choices)
-    if nearest := get_close_matches(word, known, n=1):
+    swapped = [choice for choice in known if sorted(choice) == sorted(word)]
+    if nearest := get_close_matches(word, swapped, n=1) or get_close_matches(word, known, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(known)}."
 

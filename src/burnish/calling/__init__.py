@@ -2,6 +2,6 @@
 
 from burnish.calling.caller import Caller
 from burnish.calling.failures import CallError, Failure
-from burnish.calling.web import http_client, post_json, public_url
+from burnish.calling.web import get_json, http_client, post_json, public_url
 
-__all__ = ["CallError", "Caller", "Failure", "http_client", "post_json", "public_url"]
+__all__ = ["CallError", "Caller", "Failure", "get_json", "http_client", "post_json", "public_url"]

@@ -24,8 +24,16 @@ def public_url(url: str) -> str:
 
 def post_json(client: httpx.Client, url: str, body: Any) -> Any:
     """The parsed reply. Errors are `CallError`s whose text is to follow `public_url(url)`."""
+    return _request(client, "POST", url, body)
+
+
+def get_json(client: httpx.Client, url: str) -> Any:
+    return _request(client, "GET", url, None)
+
+
+def _request(client: httpx.Client, method: str, url: str, body: Any) -> Any:
     try:
-        reply = client.post(url, json=body)
+        reply = client.request(method, url, json=body)
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise CallError("is not a valid http or https URL", retry=False) from None
     except httpx.ReadTimeout:

@@ -1,7 +1,7 @@
 """Rows as problems: a prompt in token ids, and what rewards need to judge a response."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,8 @@ class Problem:
     row: Mapping[str, Any]
     place: str
     images: tuple[Image, ...] = ()
+    system: str = ""
+    """The row's own system prompt, where a column has it."""
 
 
 def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Part[Problem]]:
@@ -127,17 +129,17 @@ def _problems(
                     prompt, as_tools(row.get("tools"), "'tools'"), system, images
                 )
                 answer = (scalar_text(lookup(row, answer_column)) or "").strip() or None
-                rendered.append((rendering, prompt, answer, row, place))
+                rendered.append((rendering, Problem(prompt, (), answer, row, place, (), system)))
                 columns = ", ".join(filter(None, [prompt_column, answer_column]))
                 tally.count("format", f"prompt ({columns})", place)
         encoded = encoder.encode([item[0].passages[0] for item in rendered], close=False)
-        for tokens, (rendering, prompt, answer, row, place) in zip(encoded, rendered, strict=True):
-            with tally.reading(place):
+        for tokens, (rendering, problem) in zip(encoded, rendered, strict=True):
+            with tally.reading(place := problem.place):
                 if isinstance(tokens, BadRow):
                     raise tokens
                 for note in rendering.notes:
                     tally.count("noted", note, place)
-                yield Problem(prompt, tuple(tokens.ids), answer, row, place, tokens.images)
+                yield replace(problem, tokens=tuple(tokens.ids), images=tokens.images)
 
 
 def _placed(prompt: Prompt, found: Illustrated | None) -> tuple[Prompt, tuple[Image, ...]]:

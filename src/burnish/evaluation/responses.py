@@ -1,22 +1,25 @@
 """Sample responses to problems and score them: the common part of rollouts and evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data import Problem
+from burnish.evaluation.playing import Player
+from burnish.evaluation.transcripts import Seeded, Transcript, respond
 from burnish.rewards import Attempt, Context, Rewards, Scored
-from burnish.sampling import Request, Response, Sample, SamplingSettings
-from burnish.seeds import derive_seed
+from burnish.sampling import Sample, SamplingSettings
 
 
 @dataclass(frozen=True)
 class Outcome:
-    problem: Problem
-    response: Response
-    text: str
+    transcript: Transcript
     score: Scored
     extras: dict[str, Any]
+
+    @property
+    def unscored(self) -> bool:
+        """A run without rewards has no scores to miss."""
+        return _failed(self.transcript) or (self.score.reward is None and bool(self.score.parts))
 
 
 Group = list[Outcome]
@@ -26,39 +29,52 @@ Group = list[Outcome]
 class Judge:
     tokenizer: Any
     rewards: Rewards
+    player: Player | None = None
 
     def attempt(
         self,
-        problems: Sequence[tuple[int, Problem]],
+        problems: Seeded,
         count: int,
         sample: Sample,
         settings: SamplingSettings,
         context: Context,
     ) -> list[Group]:
-        """`count` scored responses to each problem, which comes with the seed of its group."""
-        requests = [
-            Request(problem.tokens, tuple(derive_seed(seed, index) for index in range(count)))
-            for seed, problem in problems
-        ]
-        responses = [response for group in sample(requests, settings) for response in group]
-        attempts = [
-            Attempt(problems[index // count][1], response.tokens, self._text(response))
-            for index, response in enumerate(responses)
-        ]
-        context.extras.clear()
-        scores = self.rewards.score(attempts, context)
-        outcomes = [
-            Outcome(attempt.problem, response, attempt.text, score, _extras(context, index))
-            for index, (attempt, response, score) in enumerate(
-                zip(attempts, responses, scores, strict=True)
-            )
-        ]
+        """`count` scored responses to each problem."""
+        if self.player:
+            transcripts = self.player.play(problems, count, sample, settings)
+            context.counts["environment_failures"] += sum(map(_failed, transcripts))
+        else:
+            transcripts = respond(self.tokenizer, problems, count, sample, settings)
+        outcomes = list(self._scored(transcripts, context))
         return [outcomes[start : start + count] for start in range(0, len(outcomes), count)]
 
-    def _text(self, response: Response) -> str:
-        tokens = response.tokens[:-1] if response.stop_reason == "stop" else response.tokens
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+    def _scored(self, transcripts: Sequence[Transcript], context: Context) -> Iterator[Outcome]:
+        attempts = [
+            Attempt(t.problem, t.tokens, t.text, t.messages) for t in transcripts if not _failed(t)
+        ]
+        context.extras.clear()
+        scores = enumerate(self.rewards.score(attempts, context) if attempts else ())
+        for transcript in transcripts:
+            if _failed(transcript):
+                yield Outcome(transcript, Scored(None, {}), {})
+                continue
+            index, score = next(scores)
+            extras = {
+                k: values[index] for k, values in context.extras.items() if index < len(values)
+            }
+            yield Outcome(transcript, _with_own_reward(score, transcript.reward), extras)
 
 
-def _extras(context: Context, index: int) -> dict[str, Any]:
-    return {name: values[index] for name, values in context.extras.items() if index < len(values)}
+def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
+    return [outcome for group in groups for outcome in group]
+
+
+def _failed(transcript: Transcript) -> bool:
+    return transcript.ending == "failure"
+
+
+def _with_own_reward(score: Scored, own: float | None) -> Scored:
+    if own is None:
+        return score
+    others = score.reward if score.parts else 0.0
+    return Scored(None if others is None else others + own, {**score.parts, "environment": own})

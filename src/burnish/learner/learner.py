@@ -3,26 +3,28 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from burnish.batch import Batch, Episode, build_batch, split_episodes
+from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes
 from burnish.errors import InputError
 from burnish.learner.gradients import Gradients
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
-from burnish.model import ModelSource, Policy
+from burnish.model import ModelSource, Policy, Scores
 from burnish.model.experts.balance import measuring_imbalance
 from burnish.model.loading import load_weights
 from burnish.model.process import release_memory, seeded
-from burnish.objectives import Objective, PairLoss
+from burnish.model.scoring import score_each
+from burnish.objectives import Objective, needs_of
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
 
@@ -31,15 +33,25 @@ log = logging.getLogger(__name__)
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
 
+class Term(NamedTuple):
+    """A part of an update's loss."""
+
+    episodes: Sequence[Episode]
+    objective: Objective
+    temperature: float = 1.0
+
+
 @dataclass(frozen=True)
 class Update:
     loss: float
     grad_norm: float
     """Before clipping."""
     values: Mapping[str, Tensor] = field(default_factory=dict)
-    """The targets' values, and their `logprob` before the update. Empty if there were none."""
+    """The targets' values, `episode` and `logprob` before the update, in order. May be empty."""
     imbalance: float | None = None
     """The router's loss before its weight, if that is part of `loss`."""
+    mixed_in: float | None = None
+    """The part of `loss` that a second term gave."""
 
     @property
     def finite(self) -> bool:
@@ -87,19 +99,21 @@ class Learner:
         lr: float,
         temperature: float = 1.0,
         check: Callable[[], None] = lambda: None,
+        mixed_in: Term | None = None,
     ) -> Update:
         """Accumulate and step. If the result is not finite, the weights stay as they were.
 
         `check` is called before each micro-batch; if it raises, nothing has changed.
         """
         scale = replace(self.loss_scale) if self.loss_scale else LossScale(1.0)
-        with seeded(
-            derive_seed(self._seed, "update", self.weight_version), self.gradients.flat.device
-        ):
-            update = self.accumulate(episodes, objective, temperature, scale.value, check)
+        seed = derive_seed(self._seed, "update", self.weight_version)
+        with seeded(seed, self.gradients.flat.device):
+            update = self.accumulate(episodes, objective, temperature, scale.value, check, mixed_in)
             # An fp16 overflow is redone at a smaller scale: a rollout is too dear to throw away.
             while not update.finite and math.isfinite(update.loss) and scale.shrink():
-                update = self.accumulate(episodes, objective, temperature, scale.value, check)
+                update = self.accumulate(
+                    episodes, objective, temperature, scale.value, check, mixed_in
+                )
             if not update.finite:
                 return update
             clipping = max(1.0, update.grad_norm / self._max_norm)
@@ -117,17 +131,24 @@ class Learner:
         temperature: float = 1.0,
         scale: float = 1.0,
         check: Callable[[], None] = lambda: None,
+        mixed_in: Term | None = None,
     ) -> Update:
         """Leave `scale` times the gradient of the episodes' loss in `gradients`.
 
         If the device runs out of memory, the work is redone in smaller pieces, from then on.
         """
+        term = Term(episodes, objective, temperature)
         while True:
-            parts = split_episodes(episodes, self._micro_batch_tokens, self.policy.packs)
             try:
-                return self._accumulate(parts, objective, temperature, scale, check)
+                self.gradients.zero()
+                update = self._add(term, scale, check)
+                if mixed_in:
+                    loss = self._add(mixed_in, scale, check, balancing=False).loss
+                    update = replace(update, loss=update.loss + loss, mixed_in=loss)
+                return replace(update, grad_norm=self.gradients.norm() / scale)
             except torch.OutOfMemoryError:
-                if all(len(part) == 1 for part in parts):
+                terms = filter(None, (term, mixed_in))
+                if all(len(part) == 1 for term in terms for part in self._split(term)):
                     raise
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             self._micro_batch_tokens //= 2
@@ -136,63 +157,71 @@ class Learner:
             )
             release_memory()
 
-    def _accumulate(
-        self,
-        parts: Sequence[Sequence[Episode]],
-        objective: Objective,
-        temperature: float,
-        scale: float,
-        check: Callable[[], None],
+    def _split(self, term: Term) -> list[list[Episode]]:
+        return split_episodes(term.episodes, self._micro_batch_tokens, self.policy.packs)
+
+    def _add(
+        self, term: Term, scale: float, check: Callable[[], None], balancing: bool = True
     ) -> Update:
-        policy = self.policy.train()
-        self.gradients.zero()
+        policy, parts = self.policy.train(), self._split(term)
         sequences = sum(len(episode.sequences) for part in parts for episode in part)
-        losses, imbalances, seen = [], [], []
+        losses, imbalances = [], []
+        outputs: dict[Episode, Tensor] = {}
         for part in parts:
             check()
             batch = build_batch(part, policy.hardware.device, policy.packs)
             with (
                 measuring_imbalance(policy, batch.tree)
-                if self._router_loss
+                if self._router_loss and balancing
                 else nullcontext() as imbalance
             ):
-                logprobs, loss = self._loss(batch, objective, temperature, scale)
+                logprobs, loss = self._loss(batch, term, scale)
             if imbalance:
                 share = imbalance() / sequences
                 loss = loss + self._router_loss * scale * share.to(loss.device)
                 imbalances.append(share.detach())
             loss.backward()
             losses.append(loss.detach())
-            seen.append({**batch.targets.values, "logprob": logprobs.detach()})
-        if not seen:
-            return Update(0.0, 0.0)
-        values = {name: torch.cat([part[name] for part in seen]) for name in seen[0]}
+            outputs.update(zip(part, batch.targets.by_episode(logprobs.detach()), strict=True))
         total, balance = (math.fsum(map(float, terms)) for terms in (losses, imbalances))
-        return Update(total / scale, self.gradients.norm() / scale, values, balance or None)
+        return Update(total / scale, 0.0, _in_order(term.episodes, outputs), balance or None)
 
-    def _loss(
-        self, batch: Batch, objective: Objective, temperature: float, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if not isinstance(objective, PairLoss):
-            scores = self.policy(
-                batch, temperature, lambda o, t: objective(o[:, 0], t.values) * scale
-            )
-            return scores.logprobs, scores.loss
-        logprobs = self.policy(batch, temperature).logprobs
-        return logprobs, objective(logprobs, batch.targets.values) * scale
+    def _loss(self, batch: Batch, term: Term, scale: float) -> tuple[Tensor, Tensor]:
+        needs = needs_of(term.objective)
+
+        def loss_of(outputs: Tensor, targets: Targets) -> Tensor:
+            values = {**targets.values, "episode": targets.episode}
+            values |= {"entropy": outputs[:, 1]} if needs.entropy else {}
+            order = targets.index.argsort() if needs.whole_episodes else slice(None)
+            ordered = {name: value[order] for name, value in values.items()}
+            return term.objective(outputs[order, 0], ordered) * scale
+
+        in_chunks = None if needs.whole_episodes else loss_of
+        scores: Scores = self.policy(batch, term.temperature, in_chunks, needs.entropy)
+        loss = loss_of(scores.outputs, batch.targets) if scores.loss is None else scores.loss
+        return scores.logprobs, loss
 
     @contextmanager
-    def exact_weights(self) -> Iterator[Policy]:
-        """The policy with its masters in place of their rounded copies, to be saved."""
+    def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[Policy]:
+        """The policy, for a block, with other values for its trainable weights."""
         parameters = self.optimizer.parameters
-        rounded = {name: parameters[name].data for name in self.optimizer.masters}
+        own = {name: parameters[name].data for name in weights}
         try:
-            for name, master in self.optimizer.masters.items():
-                parameters[name].data = master
+            for name, weight in weights.items():
+                parameters[name].data = weight
             yield self.policy
         finally:
-            for name, data in rounded.items():
+            for name, data in own.items():
                 parameters[name].data = data
+
+    def exact_weights(self) -> AbstractContextManager[Policy]:
+        """The policy with its masters in place of their rounded copies, to be saved."""
+        return self.borrowing(self.optimizer.masters)
+
+    def score(
+        self, episodes: Sequence[Episode], temperature: float, check: Callable[[], None]
+    ) -> list[Tensor]:
+        return score_each(self.policy, episodes, self._micro_batch_tokens, temperature, check)
 
     @torch.no_grad()
     def restore_weights(self, checkpoint: ModelSource) -> None:
@@ -215,3 +244,15 @@ class Learner:
                 moment.copy_(file.get_tensor(name))
         self.optimizer.steps = state["optimizer_steps"]
         self.loss_scale = LossScale(**state["loss_scale"]) if state["loss_scale"] else None
+
+
+def _in_order(episodes: Sequence[Episode], outputs: Mapping[Episode, Tensor]) -> dict[str, Tensor]:
+    if not (passed := [episode for episode in episodes if episode in outputs]):
+        return {}
+    return {
+        name: torch.from_numpy(np.concatenate([e.values[name] for e in passed], dtype=np.float32))
+        for name in passed[0].values
+    } | {
+        "episode": torch.repeat_interleave(torch.tensor([e.target_count for e in passed])),
+        "logprob": torch.cat([outputs[episode] for episode in passed]).cpu(),
+    }

@@ -1,7 +1,95 @@
-"""From rewards to advantages. Rewards are [groups, samples], and NaN marks an unscored one."""
+"""From rewards to advantages. Scores are [groups, samples], and NaN marks an unscored episode.
+
+Per-token tensors are flat. They hold only what the policy sampled, so a tool's output or padding
+can neither enter a return nor interrupt one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from burnish.recipe.methods import GroupNormalised, OnlineMethod, Ppo, Reinforce
+
+
+@dataclass(frozen=True)
+class Experience:
+    """A rollout, as an estimator sees it. All is float64, and unscored episodes have no tokens."""
+
+    totals: Tensor
+    """[groups, samples]: each episode's rewards, added up."""
+    rewards: Tensor
+    """[tokens]: the episode's score on its last token, less any penalty on each."""
+    episode: Tensor
+    """[tokens]: where in `totals.flatten()` each belongs. An episode's tokens are in order."""
+    values: Tensor | None = None
+    """[tokens]: the critic's value before each was sampled."""
+
+    @classmethod
+    def of(cls, scores: Tensor, lengths: Tensor, penalties: Tensor | float = 0.0) -> Self:
+        scored = ~scores.isnan()
+        episode = torch.repeat_interleave((lengths * scored).flatten())
+        rewards = torch.zeros(len(episode), dtype=torch.float64) - penalties
+        totals = scores.double().flatten().index_add(0, episode, rewards).view_as(scores)
+        rewards[lengths[scored].cumsum(0) - 1] += scores[scored]
+        return cls(totals, rewards, episode)
+
+    def per_token(self, advantages: Tensor) -> Tensor:
+        """An estimator may give one advantage for each episode, or one for each token."""
+        return advantages.flatten()[self.episode] if advantages.ndim == 2 else advantages
+
+
+Estimator = Callable[[Experience, Any], Tensor]
+"""Its second argument is the recipe's method section."""
+
+
+def grpo(experience: Experience, method: GroupNormalised) -> Tensor:
+    return group_advantages(experience.totals, method.divide_by_std)
+
+
+def rloo(experience: Experience, method: OnlineMethod) -> Tensor:
+    """Each total less the mean of its group's others, which is its centred value x n / (n - 1)."""
+    count = (~experience.totals.isnan()).sum(-1, keepdim=True)
+    return group_advantages(experience.totals, normalise=False) * count / (count - 1).clamp(min=1)
+
+
+def reinforce(experience: Experience, method: Reinforce) -> Tensor:
+    if method.baseline:
+        return group_advantages(experience.totals, normalise=False)
+    return discounted(experience.rewards, experience.episode, method.gamma)
+
+
+def ppo(experience: Experience, method: Ppo) -> Tensor:
+    assert experience.values is not None
+    return gae(experience.rewards, experience.values, experience.episode, method)
+
+
+def estimator_of(method: OnlineMethod) -> Estimator:
+    own: dict[str, Estimator] = {"rloo": rloo, "reinforce": reinforce, "ppo": ppo}
+    return grpo if isinstance(method, GroupNormalised) else own[method.name]
+
+
+def gae(rewards: Tensor, values: Tensor, episode: Tensor, method: Ppo) -> Tensor:
+    """The value after an episode's last token is 0, also where it was cut short."""
+    errors = rewards + method.gamma * _ahead(values, episode, 1) - values
+    return discounted(errors, episode, method.gamma * method.gae_lambda)
+
+
+def discounted(rewards: Tensor, episode: Tensor, factor: float) -> Tensor:
+    """Each token's reward with all its episode's later ones. Each pass doubles the reach."""
+    distance, longest = 1, int(episode.bincount(minlength=1).max())
+    while distance < longest:
+        rewards = rewards + factor**distance * _ahead(rewards, episode, distance)
+        distance *= 2
+    return rewards
+
+
+def _ahead(values: Tensor, episode: Tensor, distance: int) -> Tensor:
+    later = torch.zeros_like(values)
+    later[:-distance] = values[distance:].where(episode[distance:] == episode[:-distance], 0)
+    return later
 
 
 def has_signal(rewards: Tensor) -> Tensor:
@@ -22,8 +110,7 @@ def group_advantages(rewards: Tensor, normalise: bool = True, eps: float = 1e-6)
     return centred / ((centred.square().sum(-1, keepdim=True) / degrees).sqrt() + eps)
 
 
-def overlong_penalties(lengths: Tensor, limit: int, buffer: int, factor: float) -> Tensor:
-    """DAPO's length penalty: 0 until `buffer` tokens before the limit, and -factor at it."""
-    if buffer == 0:
-        return torch.zeros_like(lengths, dtype=torch.float64)
-    return -factor * (lengths.double() - (limit - buffer)).clamp(min=0) / buffer
+def whitened(advantages: Tensor) -> Tensor:
+    if not len(advantages) or not has_signal(advantages):
+        return torch.zeros_like(advantages)
+    return (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt()

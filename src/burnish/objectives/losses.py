@@ -1,29 +1,55 @@
-"""Per-token losses, and the weights that make their sum an average."""
+"""Objectives: per-token losses, and the weights that make their sum an average."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-Objective = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
-"""Targets' log-probabilities and values in, the sum of their weighted losses out.
+from burnish.objectives.advantages import gae
+from burnish.objectives.divergences import kl_estimate
+from burnish.objectives.surrogates import (
+    SURROGATES,
+    Actions,
+    Surrogate,
+    gspo,
+    importance_weights,
+)
+from burnish.recipe.methods import Average, OnlineMethod, Ppo
 
-The sum over any subset of targets needs no other target. That makes micro-batches and head
-chunks free of effect on the result. A `PairLoss` is the exception: it needs whole episodes.
+Objective = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
+"""Targets' outputs and values in, the sum of their weighted losses out.
+
+Unless its `needs` say otherwise, the sum over any subset of targets needs no other target. That
+makes micro-batches and head chunks free of effect on the result. The values include `episode`.
 """
 
-# exp() of more than this is of no use to the loss, and its gradient would overflow.
-_MAX_LOG_RATIO = 20.0
+
+class Needs(NamedTuple):
+    whole_episodes: bool = False
+    """All of an episode's targets at once, and in order."""
+    entropy: bool = False
+    """The value `entropy`, with its gradient."""
 
 
-def loss_weights(lengths: Tensor, average: Literal["token", "sequence"]) -> Tensor:
-    """The weight of one token of each episode, given the target counts of a whole update."""
-    lengths = lengths.double()
-    if average == "token":
-        return (1 / lengths.sum()).expand_as(lengths)
-    return 1 / (lengths.clamp(min=1) * (lengths > 0).sum())
+def needs_of(objective: Objective) -> Needs:
+    return getattr(objective, "needs", Needs())
+
+
+def loss_weights(lengths: Tensor, average: Average, limit: int = 1) -> Tensor:
+    """The weight of one token of each episode, given the target counts of a whole update.
+
+    `limit` is the most targets that an episode could have had.
+    """
+    lengths, episodes = lengths.double(), (lengths > 0).sum()
+    denominators = {
+        "token": lengths.sum(),
+        "sequence": lengths.clamp(min=1) * episodes,
+        "sequence_sum": episodes,
+        "constant": episodes * limit,
+    }
+    return (1 / denominators[average].double()).expand_as(lengths)
 
 
 def cross_entropy(logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
@@ -32,31 +58,65 @@ def cross_entropy(logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class ClippedPolicyLoss:
-    """PPO's surrogate, with separate low and high clips and the dual clip.
+class PolicyLoss:
+    """The surrogate, plus the KL to the reference, less the entropy bonus.
 
-    Reads `advantage`, `weight` and, once the weights have moved since sampling, `old_logprob`.
+    Reads `advantage` and `weight`; `old_logprob` if it is stale; and `reference_logprob` and
+    `sampler_logprob` where the method calls for them.
     """
 
-    low: float
-    high: float
-    dual: float | None
+    method: OnlineMethod
+    surrogate: Surrogate
+    stale: bool = False
+    """Whether the weights have moved since sampling. Until they do, every ratio is 1."""
+    kl_coef: float = 0.0
+
+    @property
+    def needs(self) -> Needs:
+        is_users = self.surrogate not in SURROGATES.values()
+        by_episode = (self.surrogate is gspo and self.stale) or self.method.importance == "sequence"
+        return Needs(is_users or by_episode, self.method.entropy_bonus > 0)
+
+    @property
+    def needs_every_episode(self) -> bool:
+        """If not, an episode without advantage has no gradient, and needs no pass."""
+        is_users = self.surrogate not in SURROGATES.values()
+        return is_users or self.kl_coef > 0 or self.method.entropy_bonus > 0
+
+    def actions(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> Actions:
+        old = values["old_logprob"] if self.stale else logprobs.detach()
+        return Actions(logprobs, old, values["advantage"], values["episode"])
 
     def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
-        old = values.get("old_logprob", logprobs.detach())
-        return (self.per_token(logprobs - old, values["advantage"]) * values["weight"]).sum()
+        method, actions = self.method, self.actions(logprobs, values)
+        losses = self.surrogate(actions, method)
+        if method.importance != "none":
+            losses = losses * importance_weights(actions, values["sampler_logprob"], method)
+        if self.kl_coef and method.kl:
+            kl = kl_estimate(logprobs, values["reference_logprob"], method.kl.formula)
+            losses = losses + self.kl_coef * kl
+        if method.entropy_bonus:
+            losses = losses - method.entropy_bonus * values["entropy"]
+        return (losses * values["weight"]).sum()
 
-    def per_token(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
-        ratio = log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-        return -advantage * ratio.clamp(*self._bounds(advantage))
 
-    def binds(self, log_ratio: Tensor, advantage: Tensor) -> Tensor:
-        """Where a clip takes the token's gradient away."""
-        floor, ceiling = self._bounds(advantage)
-        return (log_ratio.exp() < floor) | (log_ratio.exp() > ceiling)
+@dataclass(frozen=True)
+class ValueLoss:
+    """The critic's. Reads `reward`, `weight` and, once the critic has moved, `old_value`.
 
-    def _bounds(self, advantage: Tensor) -> tuple[Tensor, Tensor]:
-        """The pessimistic bound clips only a move in the direction that the advantage favours."""
-        good, one = advantage > 0, torch.ones_like(advantage)
-        floor = torch.where(good, -1.0, one - self.low)
-        return floor, torch.where(good, one + self.high, self.dual or torch.inf)
+    It makes the returns itself, so the first update's one pass also yields the old values.
+    """
+
+    needs: ClassVar[Needs] = Needs(whole_episodes=True)
+    method: Ppo
+
+    def __call__(self, outputs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        old = values.get("old_value", outputs.detach())
+        returns = old + gae(values["reward"], old, values["episode"], self.method)
+        losses = value_losses(outputs, old, returns, self.method.critic.value_clip)
+        return (losses * values["weight"]).sum()
+
+
+def value_losses(values: Tensor, old: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    held = values.clamp(old - clip, old + clip) if clip else values
+    return torch.maximum((values - returns).square(), (held - returns).square()) / 2

@@ -5,11 +5,13 @@ Each target has a `slot`: twice its pair's index, plus one on the rejected side.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from burnish.objectives.losses import Needs
 
 
 def side_totals(outputs: Tensor, slots: Tensor, pairs: int) -> Tensor:
@@ -20,11 +22,12 @@ def side_totals(outputs: Tensor, slots: Tensor, pairs: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class PairLoss:
-    """The mean loss of a fixed set of pairs. It needs a pair's targets all at once.
+    """The mean loss of a fixed set of pairs.
 
     The defaults give Bradley-Terry's loss, with the outputs as scores.
     """
 
+    needs: ClassVar[Needs] = Needs(whole_episodes=True)
     lengths: Tensor
     """Targets on each side, as [pairs, 2]."""
     reference: Tensor | float = 0.0

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from burnish.errors import did_you_mean
 from burnish.recipe.data import ROLES
-from burnish.recipe.methods import OnlineMethod
+from burnish.recipe.methods import LOSSES, Distill, OnlineMethod
 
 if TYPE_CHECKING:
     from burnish.recipe.schema import Recipe
 
+_PROMPT_COLUMNS = ("prompt", "answer", "system", "images")
+_ON_REWARDS = ("reward_norm", "reward_clip", "dynamic_sampling", "overlong_buffer", "divide_by_std")
 _PAIR_SCORES = ("eval_loss", "eval_accuracy", "eval_margin")
 _SCORES = {"sft": ("eval_loss",), "dpo": _PAIR_SCORES, "reward": _PAIR_SCORES}
 
@@ -18,6 +20,11 @@ def idle_sections(recipe: "Recipe") -> tuple[str, ...]:
     if isinstance(recipe.method, OnlineMethod):
         return ()
     return ("reward", "environment", "engine", *(() if recipe.showcase.prompts else ["sampling"]))
+
+
+def learns_from_rewards(recipe: "Recipe") -> bool:
+    wanted = not isinstance(recipe.method, Distill) or recipe.method.task_reward
+    return wanted and bool(recipe.reward or recipe.environment)
 
 
 def conflicts(recipe: "Recipe") -> Iterator[str]:
@@ -45,10 +52,29 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         yield "the eval settings need held-out rows; set data.eval or data.eval_ratio"
 
 
+def _rewards(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
+    may_score = recipe.environment and recipe.environment.name != "calculator"
+    if not (recipe.reward or may_score or isinstance(method, Distill)):
+        yield "reward: required, but missing"
+    if not learns_from_rewards(recipe):
+        for name in method.changed(*_ON_REWARDS) if isinstance(method, Distill) else ():
+            yield f"method.{name} acts on the task's reward, which this run does not learn from"
+    elif method.group_size == 1 and (method.compares_within_groups or method.dynamic_sampling):
+        yield (
+            f"method.group_size: this {method.name} run compares the responses to one prompt, "
+            "so it needs at least 2"
+        )
+
+
 def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
     limit, length = recipe.sampling.max_new_tokens, recipe.train.max_length
-    if not recipe.reward:
-        yield "reward: required, but missing"
+    yield from _rewards(recipe, method)
+    if method.changed("importance_cap") and method.importance == "none":
+        yield "method.importance_cap needs method.importance: token or sequence"
+    if method.changed("sapo_tau") and method.loss in {*LOSSES} - {"sapo"}:
+        yield "method.sapo_tau needs method.loss: sapo"
+    if isinstance(method, Distill) and method.changed("jsd_weight") and method.divergence != "jsd":
+        yield "method.jsd_weight needs method.divergence: jsd"
     if method.updates > recipe.train.batch_size:
         yield (
             f"method.updates ({method.updates}) exceeds train.batch_size "
@@ -59,10 +85,12 @@ def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
             f"sampling.max_new_tokens ({limit}) leaves no room for a prompt in train.max_length "
             f"({length}); lower the first or raise the second"
         )
+    if isinstance(method, Distill) and "://" in method.teacher and recipe.sampling.temperature != 1:
+        yield "sampling.temperature: a server scores at temperature 1, so the student must too"
     if method.changed("max_rounds") and not method.dynamic_sampling:
         yield "method.max_rounds needs method.dynamic_sampling: true"
     if method.changed("overlong_penalty") and method.overlong_buffer == 0:
         yield "method.overlong_penalty needs a method.overlong_buffer above 0"
     for source in (source for role in ROLES for source in recipe.data.sources(role)):
-        for name in set(recipe.data.columns_of(source).changed()) - {"prompt", "answer", "system"}:
-            yield f"data.columns.{name}: {method.name} reads only prompt, answer and system"
+        for name in set(recipe.data.columns_of(source).changed()) - {*_PROMPT_COLUMNS}:
+            yield f"data.columns.{name}: {method.name} reads only {', '.join(_PROMPT_COLUMNS)}"

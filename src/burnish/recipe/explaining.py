@@ -87,7 +87,8 @@ def _nearest_key(key: str, known: set[str]) -> str:
     parent, _, name = key.rpartition(".")
     name = {"learning_rate": "lr", "max_steps": "steps"}.get(name, name)
     siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == parent}
-    elsewhere = sorted(k for k in known if k.rpartition(".")[2] == name)
+    same_name = (k for k in known if k.rpartition(".")[2] == name)
+    elsewhere = sorted(same_name, key=lambda k: (k.count("."), k))
     if name not in siblings and elsewhere:
         return f"Did you mean {elsewhere[0]!r}?"
     if nearest := get_close_matches(name, siblings, n=1):

@@ -1,10 +1,28 @@
 """Each method's own settings. The RL names are presets of one loop."""
 
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from burnish.recipe.fields import Auto, Count, Natural, NonNegative, Positive, Section, Share
+from burnish.errors import did_you_mean
+from burnish.recipe.companions import Critic, Kl, Pretraining
+from burnish.recipe.fields import (
+    Auto,
+    Count,
+    Location,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    describe_code,
+)
+
+LOSSES = ("ppo", "gspo", "cispo", "sapo", "cpgd")
+Average = Literal["token", "sequence", "sequence_sum", "constant"]
+Code = Text | Callable[..., Any]
 
 
 class BaseMethod(Section):
@@ -45,21 +63,47 @@ class RewardModelling(BaseMethod):
 
 
 class OnlineMethod(BaseMethod):
-    """Sample a group of responses to each prompt, and favour the group's better ones."""
+    """Sample responses to each prompt, and favour the better ones."""
 
     rates = 2e-6, 2e-5
-    group_size: Annotated[Count, Field(ge=2)] = 8
+    group_size: Count = 8
     """Responses sampled for each prompt."""
     updates: Count = 1
-    """Optimizer updates per rollout. The step's groups are divided among them."""
+    """Optimizer updates in one pass over a rollout. The step's groups are divided among them."""
+    epochs: Count = 1
+    """Passes over each rollout."""
+    loss: Code = "ppo"
+    """The policy's loss: ppo, gspo, cispo, sapo, cpgd, or your own as file.py:function."""
     clip_low: Share = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: NonNegative = 0.2
     """The probability ratio is clipped above at 1 plus this."""
     clip_dual: Annotated[Positive, Field(gt=1)] | None = 3.0
     """Cap on the ratio where the advantage is negative; null turns it off."""
-    average: Literal["token", "sequence"] = "token"
-    """Whether every token or every response of an update weighs the same."""
+    sapo_tau: tuple[Positive, Positive] = (1.0, 1.05)
+    """The sharpness of sapo's gate, for positive and for negative advantages."""
+    average: Average = "token"
+    """How the tokens of an update are averaged; constant is Dr. GRPO's way."""
+    advantage: Code | None = None
+    """Your own estimator, as file.py:function, in place of the method's."""
+    whiten: bool = False
+    """Give the advantages of a rollout's tokens mean 0 and variance 1."""
+    advantage_clip: Positive | None = None
+    """Hold advantages within plus and minus this, after any whitening."""
+    reward_norm: Literal["none", "scale", "standardize"] = "none"
+    """Divide rewards by the deviation of all so far; standardize first subtracts their mean."""
+    reward_clip: Positive | None = None
+    """Hold rewards within plus and minus this, after any normalisation."""
+    entropy_bonus: NonNegative = 0.0
+    """Subtract this many times the policy's entropy from the loss."""
+    kl: Kl | None = None
+    """Keep the policy near the model that it started as, with the keys below."""
+    pretrain: Pretraining | None = None
+    """Mix in a language-modelling loss, with the keys below."""
+    importance: Literal["none", "token", "sequence"] = "none"
+    """Weigh the loss by the trainer's probability over the sampler's."""
+    importance_cap: Positive = 2.0
+    """The largest such weight."""
     dynamic_sampling: bool = False
     """Replace groups whose rewards are all equal with groups for new prompts."""
     max_rounds: Count = 10
@@ -69,28 +113,138 @@ class OnlineMethod(BaseMethod):
     overlong_penalty: NonNegative = 1.0
     """The length penalty of a response that reaches the limit."""
 
-    def buffer_tokens(self, max_new_tokens: int) -> int:
-        if self.overlong_buffer == "auto":
-            return max(1, max_new_tokens // 5)
-        return self.overlong_buffer
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates * self.epochs
+
+    @property
+    def idle_steps(self) -> int:
+        """Steps at the start in which the policy is not updated."""
+        return 0
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.advantage is None
+
+    def buffer_tokens(self, limit: int) -> int:
+        return max(1, limit // 5) if self.overlong_buffer == "auto" else self.overlong_buffer
+
+    @field_validator("loss")
+    @classmethod
+    def _known_loss(cls, loss: Code) -> Code:
+        if isinstance(loss, str) and loss not in LOSSES and not _is_users(loss):
+            raise ValueError(f"there is no loss {loss!r}. {did_you_mean(loss, LOSSES)}".rstrip("."))
+        return loss
+
+    @field_validator("advantage")
+    @classmethod
+    def _own_estimator(cls, estimator: Code | None) -> Code | None:
+        if isinstance(estimator, str) and not _is_users(estimator):
+            raise ValueError("write it as file.py:function; method.name chooses the built-in ones")
+        return estimator
+
+    @field_serializer("loss", "advantage")
+    def _name_functions(self, code: Code | None) -> str | None:
+        return None if code is None else describe_code(code)
 
 
-class Grpo(OnlineMethod):
+def _is_users(code: str) -> bool:
+    return ".py" in code or code.startswith("<function ")
+
+
+class GroupNormalised(OnlineMethod):
+    divide_by_std: bool = True
+    """Divide a group's centred rewards by their deviation. Dr. GRPO does not."""
+
+
+class Grpo(GroupNormalised):
     name: Literal["grpo"]
 
 
-class Dapo(OnlineMethod):
+class Dapo(GroupNormalised):
     name: Literal["dapo"]
     clip_high: NonNegative = 0.28
     dynamic_sampling: bool = True
     overlong_buffer: Natural | Auto = "auto"
 
 
-Method = Annotated[Sft | Dpo | RewardModelling | Grpo | Dapo, Field(discriminator="name")]
+class Gspo(GroupNormalised):
+    name: Literal["gspo"]
+    loss: Code = "gspo"
+    clip_low: Share = 3e-4
+    clip_high: NonNegative = 4e-4
+    clip_dual: Annotated[Positive, Field(gt=1)] | None = None
+    average: Average = "sequence"
+
+
+class Rloo(OnlineMethod):
+    name: Literal["rloo"]
+
+
+class Discounted(OnlineMethod):
+    whiten: bool = True
+    gamma: Share = 1.0
+    """A reward counts this much less for each token that it lies ahead."""
+
+
+class Reinforce(Discounted):
+    name: Literal["reinforce"]
+    baseline: bool = False
+    """Subtract the group's mean reward."""
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return self.baseline and self.advantage is None
+
+    @model_validator(mode="after")
+    def _settings_act(self) -> Self:
+        if self.baseline and self.gamma != 1:
+            raise ValueError("with a baseline, every token gets the whole reward; remove gamma")
+        return self
+
+
+class Ppo(Discounted):
+    name: Literal["ppo"]
+    gae_lambda: Share = 1.0
+    """From trusting the critic's next value alone (0) to waiting for the actual rewards (1)."""
+    critic: Critic = Critic()
+
+    @property
+    def idle_steps(self) -> int:
+        return self.critic.warmup_steps
+
+    @property
+    def compares_within_groups(self) -> bool:
+        return False
+
+
+class Distill(GroupNormalised):
+    name: Literal["distill"]
+    teacher: Location
+    """A Hub id or folder, or the URL of a vLLM or SGLang server."""
+    coef: Positive = 1.0
+    """The weight of the teacher's term in each token's advantage."""
+    divergence: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
+    """What is minimised between student and teacher, on the student's own responses."""
+    jsd_weight: Annotated[Share, Field(gt=0, lt=1)] = 0.5
+    """The teacher's share of the mixture in jsd."""
+    task_reward: bool = True
+    """Also learn from the recipe's rewards, as grpo does. They are logged either way."""
+
+
+Method = Annotated[
+    Sft | Dpo | RewardModelling | Grpo | Dapo | Gspo | Rloo | Reinforce | Ppo | Distill,
+    Field(discriminator="name"),
+]
 METHODS: dict[str, type[BaseMethod]] = {
     "sft": Sft,
     "dpo": Dpo,
     "reward": RewardModelling,
     "grpo": Grpo,
     "dapo": Dapo,
+    "gspo": Gspo,
+    "rloo": Rloo,
+    "reinforce": Reinforce,
+    "ppo": Ppo,
+    "distill": Distill,
 }

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from burnish.calling import Failure
-from burnish.errors import InputError, TrainingError
+from burnish.errors import InputError, Outage
 from burnish.rewards.protocol import Attempt, Context, NoScore, Reward, Score
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Health:
         if len(failures) == len(scores) and _is_broken(attempts, failures, context, is_new):
             raise InputError(f"reward: {cause}") from failures[0].error
         if len(self._bad_steps) >= _BAD_STEPS_TO_STOP:
-            raise TrainingError(
+            raise Outage(
                 f"The reward {self._reward.name} has failed on most responses for "
                 f"{_BAD_STEPS_TO_STOP} steps in a row: {cause} Once it works, run the same command "
                 "to resume; its timeout, concurrency and retries may change."

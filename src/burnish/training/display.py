@@ -1,5 +1,6 @@
 """Progress, on standard error: a live bar in a terminal, or else a line per step."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
@@ -37,7 +38,9 @@ class Display(Notices):
         step, seconds = metrics["step"], metrics["seconds"]
         self._recent_seconds.append(seconds)
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (steps - step)))
-        if "reward" in metrics:
+        if "teacher_divergence" in metrics and math.isnan(metrics["reward"]):
+            score = f"divergence {metrics['teacher_divergence']:.4f}"
+        elif "reward" in metrics:
             score = f"reward {metrics.get('sampled_reward', metrics['reward']):.3f}"
         else:
             score = f"loss {metrics['loss']:.4f}"

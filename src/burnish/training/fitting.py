@@ -8,7 +8,9 @@ from typing import Any
 
 from burnish.console import gibibytes
 from burnish.evaluation.showcase import SHOWCASE_SLOTS
+from burnish.model import Hardware, ModelSource
 from burnish.model.anatomy import measure
+from burnish.model.loading import frozen_hardware
 from burnish.model.memory import Footprint, Work, peak_bytes
 from burnish.recipe.model import Lora
 from burnish.training.plan import OnlinePlan, Plan
@@ -56,6 +58,8 @@ class Fitter:
     """Tokens in the largest episode, which is never split."""
     steps: list[int]
     """Tokens in each of the first steps."""
+    critic: Footprint | None = None
+    teacher_bytes: int = 0
 
     @classmethod
     def of(cls, plan: Plan) -> "Fitter":
@@ -63,13 +67,19 @@ class Fitter:
         steps = [tokens[rows] for rows in islice(plan.batches(), _STEPS_LOOKED_AT)]
         largest = int(max(map(max, steps)) if plan.steps == len(steps) else tokens.max())
         totals = [int(step.sum()) for step in steps]
-        if isinstance(plan, OnlinePlan):
-            responses = plan.recipe.train.batch_size * plan.method.group_size
-            totals = [total + responses * plan.sampling.max_new_tokens for total in totals]
-            largest = plan.longest_sequence
-        quantization = source.settings.quantization if source.settings.lora else "none"
-        footprint = Footprint(measure(source), plan.hardware, quantization)
-        return cls(plan, footprint, asked_sizes(plan), plan.longest_sequence, largest, totals)
+        common = plan, _footprint(source, plan.hardware), asked_sizes(plan), plan.longest_sequence
+        if not isinstance(plan, OnlinePlan):
+            return cls(*common, largest, totals)
+        each = plan.added_to_prompts + plan.method.group_size * plan.response_limit
+        totals = [total + plan.recipe.train.batch_size * each for total in totals]
+        critic, teacher = plan.companions.critic, plan.companions.teacher
+        return cls(
+            *common,
+            plan.longest_sequence,
+            totals,
+            _footprint(critic, plan.hardware) if critic else None,
+            _frozen_bytes(teacher) if isinstance(teacher, ModelSource) else 0,
+        )
 
     def keeping(self, earlier: Mapping[str, Any]) -> "Fitter":
         """With a resumed run's own choices, since sizes change rounding."""
@@ -107,7 +117,8 @@ class Fitter:
             written += self.plan.steps // (self.plan.eval_every or self.plan.steps)
         kept = written if train.keep_checkpoints == "all" else train.keep_checkpoints + 1
         kept = min(written, kept + bool(self.plan.recipe.eval.best))
-        return kept * (saved + 8 * self.footprint.anatomy.trainable) + saved
+        trained = filter(None, (self.footprint, self.critic))
+        return kept * sum(own.saved_model + 8 * own.anatomy.trainable for own in trained) + saved
 
     def _candidates(self) -> Iterator[dict[str, Any]]:
         """From the fastest to the smallest. Tiny micro-batches are slower than recomputing."""
@@ -159,15 +170,28 @@ class Fitter:
             )
             prompts = slots if held_out else min(slots, 2 * math.ceil(slots / group))
             cached = slots * new_tokens + prompts * plan.longest_row
+            if plan.recipe.environment:  # After the first turn, each has a prompt of its own.
+                cached = slots * (new_tokens + plan.longest_episode)
         elif (shown := plan.recipe.showcase).prompts:
             slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
             cached = slots * int(plan.recipe.sampling.max_new_tokens)
         # A step's micro-batches are made even.
         tokens = max(self.largest, *(n // math.ceil(n / sizes[MICRO_BATCH]) for n in self.steps))
         work = Work(tokens, self.longest, sizes[CHECKPOINTING], slots, cached)
-        others = {"reference": 0, "critic": 0, "teacher": 0, "rewards": plan.rewards.memory_bytes}
         limit = int(train.max_memory or plan.hardware.memory_bytes)
-        return Fit(sizes, self.footprint.parts(work) | others, limit)
+        return Fit(sizes, self.footprint.parts(work) | self._others(work), limit)
+
+    def _others(self, work: Work) -> dict[str, int]:
+        """The models take turns with the policy, so only what they keep between turns is added."""
+        plan, critic = self.plan, self.critic.parts(work) if self.critic else {}
+        has_reference = isinstance(plan, OnlinePlan) and plan.method.kl is not None
+        trained = self.footprint.anatomy.trainable * self.footprint.hardware.dtype.itemsize
+        return {
+            "reference": trained * has_reference,
+            "critic": sum(critic.get(part, 0) for part in ("weights", "gradients", "optimizer")),
+            "teacher": self.teacher_bytes,
+            "rewards": plan.rewards.memory_bytes,
+        }
 
     def _changes(self) -> Iterator[tuple[str, "Fitter"]]:
         """From those that leave the result as it is to those that change it most."""
@@ -176,7 +200,9 @@ class Fitter:
             yield f"{key}=auto", replace(self, asked={**self.asked, key: "auto"})
 
         def changed(**fields: Any) -> Fitter:
-            return replace(self, footprint=replace(footprint, **fields))
+            """The critic is trained as the policy is, and is much the same size."""
+            other = replace(footprint, **fields)
+            return replace(self, footprint=other, critic=self.critic and other)
 
         if source.stores_mxfp4 and footprint.anatomy.adapter:
             yield "model.quantization=mxfp4", changed(quantization="mxfp4")
@@ -202,6 +228,16 @@ def asked_sizes(plan: Plan) -> dict[str, Any]:
     train = plan.recipe.train
     asked = {MICRO_BATCH: train.micro_batch_tokens, CHECKPOINTING: train.gradient_checkpointing}
     return asked | {SLOTS: plan.recipe.engine.slots} if isinstance(plan, OnlinePlan) else asked
+
+
+def _footprint(source: ModelSource, hardware: Hardware) -> Footprint:
+    quantization = source.settings.quantization if source.settings.lora else "none"
+    return Footprint(measure(source), hardware, quantization)
+
+
+def _frozen_bytes(source: ModelSource) -> int:
+    hardware = frozen_hardware(source, "cpu")  # Only its dtype matters here.
+    return Footprint(measure(source), hardware, source.settings.quantization).weights
 
 
 def _halving(start: int, fewest: int) -> list[int]:

@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 
-from burnish.errors import BurnishError, Interrupted, NonFiniteError, TrainingError, WriteError
+from burnish.errors import (
+    BurnishError,
+    Interrupted,
+    NonFiniteError,
+    Outage,
+    TrainingError,
+    WriteError,
+)
 from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
 from burnish.model.saving import save_policy
 from burnish.recipe.data import Role
@@ -18,6 +25,7 @@ from burnish.runs.outcome import BASELINE_PREFIX, BEST_STEP, EVAL_PREFIX, TEST_P
 from burnish.runs.tracking import Trackers
 from burnish.sampling import LocalSampler
 from burnish.training.display import Display
+from burnish.training.health import Health
 from burnish.training.plan import Plan
 from burnish.training.result import headline
 from burnish.training.selection import Selection
@@ -25,7 +33,6 @@ from burnish.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_IDLE_STEPS_BEFORE_WARNING = 5
 _NEW_RUN = "To go on with changes, give that checkpoint as model.name, with another output."
 
 
@@ -54,9 +61,10 @@ class Loop:
         self._at = Position(**checkpoint.state["position"]) if checkpoint else Position()
         self._saved_step = self._at.step
         self._trackers, self._selection = trackers, Selection(plan.recipe.eval)
-        self._idle_steps = 0
+        self._health = Health(plan.steps, folder.samples.path)
         if checkpoint:
-            trainer.learner.load(checkpoint.path, checkpoint.state["learner"])
+            trainer.load(checkpoint.path, checkpoint.state)
+        self._updates_at_position = trainer.updates_applied
 
     def run(self) -> None:
         baseline, every = self._saving_on_failure(self._begin), self._settings.save_every
@@ -77,10 +85,11 @@ class Loop:
             baseline = self._evaluate(BASELINE_PREFIX)
             self._selection.check_metric([key.removeprefix(BASELINE_PREFIX) for key in baseline])
             return baseline
-        last = list(self._folder.metrics)[-1:]
-        if last and not evaluation_in(last[0]):
-            self._amend(self._evaluate())
-        for line in self._folder.metrics:
+        lines = list(self._folder.metrics)
+        if lines and not evaluation_in(lines[-1]):
+            self._amend(scores := self._evaluate())
+            lines[-1] |= scores
+        for line in lines:
             self._selection.see(line)
         return {}
 
@@ -139,8 +148,9 @@ class Loop:
         metrics = result.metrics | (dict(baseline) if at.step == 0 else {})
         streak = at.skipped_in_a_row + 1 if metrics["skipped"] else 0
         self._at = Position(at.step + 1, at.cursor + result.rows_used, streak)
+        self._updates_at_position = self._trainer.updates_applied
         self._display.step(metrics, self._plan.steps)
-        self._warn_about(metrics)
+        self._health.see(metrics)
         try:
             metrics |= self._evaluate()
         finally:
@@ -168,23 +178,6 @@ class Loop:
             log.info("%s %s at step %d: %s", label, name, step, text)
         return {prefix + key: value for key, value in scores.items()}
 
-    def _warn_about(self, metrics: Mapping[str, Any]) -> None:
-        step = metrics["step"]
-        if metrics["skipped"]:
-            log.warning("Step %d was not finite, so its update was skipped.", step)
-        if unscored := metrics.get("unscored"):
-            log.warning("Step %d: %d responses got no score, and were left out.", step, unscored)
-        self._idle_steps = (
-            self._idle_steps + 1 if "reward" in metrics and not metrics["grad_norm"] else 0
-        )
-        if self._idle_steps == min(_IDLE_STEPS_BEFORE_WARNING, self._plan.steps):
-            log.warning(
-                "For %d steps no group has had signal: all responses to a prompt got the same "
-                "reward, so there is nothing to learn from. See %s.",
-                self._idle_steps,
-                self._folder.samples.path,
-            )
-
     def _stop_if_diverged(self) -> None:
         streak = self._at.skipped_in_a_row
         if streak >= min(self._settings.max_skipped, self._plan.steps):
@@ -197,13 +190,10 @@ class Loop:
 
     def _saving_on_failure(self, work: Callable[[], Any]) -> Any:
         """An interrupt, a broken reward or a lack of signal leaves good weights, so keep them."""
-        learner = self._trainer.learner
-        version = learner.weight_version
         try:
             return work()
         except torch.OutOfMemoryError:
-            if learner.weight_version == version:
-                self._save_checkpoint()
+            self._save_checkpoint()
             raise TrainingError(
                 "The device ran out of memory. Lower train.max_memory or train.micro_batch_tokens, "
                 "or set train.gradient_checkpointing=true; the run resumes with such changes."
@@ -214,17 +204,18 @@ class Loop:
             self._save_checkpoint()
             if self._saved_step:
                 error.add_note(f"Saved {self._folder.checkpoints.path(self._saved_step)}.")
-                if not isinstance(error, Interrupted):
+                if not isinstance(error, Interrupted | Outage):
                     error.add_note(_NEW_RUN)
             raise
 
     def _save_checkpoint(self) -> None:
-        if self._at.step == self._saved_step:
+        mid_step = self._trainer.updates_applied != self._updates_at_position
+        if self._at.step == self._saved_step or mid_step:
             return
 
         def write(folder: Path) -> dict[str, Any]:
             self._save_policy(folder)
-            return {"position": asdict(self._at), "learner": self._trainer.learner.save(folder)}
+            return {"position": asdict(self._at), **self._trainer.save(folder)}
 
         keep, best = self._settings.keep_checkpoints, self._selection.best_step
         self._folder.save_checkpoint(self._at.step, write, None if keep == "all" else keep, best)

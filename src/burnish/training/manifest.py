@@ -14,7 +14,8 @@ from burnish.recipe import Recipe
 from burnish.recipe.changes import changes
 from burnish.recipe.conflicts import idle_sections
 from burnish.recipe.environment import redact
-from burnish.training.plan import Plan
+from burnish.recipe.rewards import identity
+from burnish.training.plan import OnlinePlan, Plan
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         },
         "data": {role: _describe_part(part) for role, part in plan.data.items()},
         "rewards": plan.rewards.fingerprints,
+        "companions": dict(plan.companions.fingerprints) if isinstance(plan, OnlinePlan) else {},
         "steps": plan.steps,
         "recipe": stored_form(plan.recipe),
     }
@@ -95,7 +97,9 @@ def _changed_inputs(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Itera
             key = f"data.{role}: the rows of {origin}, or their tokens,"
             found[key] = f"{part['rows']} rows, {part['fingerprint'][:12]}"
         for spec, code in zip(recipe.get("reward", ()), manifest["rewards"].values(), strict=True):
-            found[f"reward: the contents of {spec}"] = code[:12]
+            found[f"reward: the contents of {identity(spec)}"] = code[:12]
+        for key, fingerprint in manifest.get("companions", {}).items():
+            found[f"{key}: what it names"] = fingerprint
         return found
 
     for change in changes(contents(earlier), contents(now)):

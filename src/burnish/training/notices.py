@@ -3,9 +3,13 @@
 import logging
 import shutil
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from burnish.console import counted, gibibytes
+from burnish.data import Part
+from burnish.recipe.methods import LOSSES, GroupNormalised, OnlineMethod, Ppo
 from burnish.runs.outcome import find_run
 from burnish.training.fitting import Fit
 from burnish.training.plan import OnlinePlan, Plan
@@ -38,19 +42,25 @@ def overview(plan: Plan) -> str:
 
 
 def about_data(plan: Plan) -> Iterator[str]:
-    forms = {"dropped": "dropped {} as {}", "truncated": "cut {} {}", "noted": "{} {}"}
+    if isinstance(plan, OnlinePlan) and plan.companions.pretraining:
+        yield from _about_rows("method.pretrain.data", plan.companions.pretraining)
     for role, part in plan.data.items():
-        for kind, form in forms.items():
-            for reason, entry in part.events(kind).items():
-                rows = counted(entry["rows"], "row")
-                rows = f"each of {rows}" if kind == "noted" and entry["rows"] > 1 else rows
-                yield f"data.{role}: {form.format(rows, reason)}. First: {entry['first']}."
+        yield from _about_rows(f"data.{role}", part)
         if role != "train" and (leaked := part.count_also_in(plan.data["train"])):
             yield f"data.{role}: {leaked} prompts are also in data.train, so they are not held out."
     if {"eval", "test"} <= plan.data.keys() and (
         both := plan.data["test"].count_also_in(plan.data["eval"])
     ):
         yield f"data.test: {both} prompts are also in data.eval, so it is no independent test."
+
+
+def _about_rows(key: str, part: Part[Any]) -> Iterator[str]:
+    forms = {"dropped": "dropped {} as {}", "truncated": "cut {} {}", "noted": "{} {}"}
+    for kind, form in forms.items():
+        for reason, entry in part.events(kind).items():
+            rows = counted(entry["rows"], "row")
+            rows = f"each of {rows}" if kind == "noted" and entry["rows"] > 1 else rows
+            yield f"{key}: {form.format(rows, reason)}. First: {entry['first']}."
 
 
 def too_large(plan: Plan, fit: Fit) -> str:
@@ -90,6 +100,11 @@ def _about_sampling(plan: OnlinePlan) -> Iterator[str]:
         "top_k": bool(sampling.top_k),
         "repetition_penalty": sampling.repetition_penalty != 1,
     }
+    if (kl := plan.method.kl) and kl.coef and (kl.where, kl.formula) == ("loss", "k1"):
+        yield (
+            "method.kl.estimator: in the loss, k1's gradient averages to zero, so it does not hold "
+            "the policy back. Use k2 or k3, or set method.kl.where=reward."
+        )
     if sampling.temperature == 0:
         yield "sampling.temperature: greedy responses to a prompt are alike, so none stands out."
     elif used := [f"sampling.{name}" for name, on in reshaping.items() if on]:
@@ -137,7 +152,21 @@ def _without_effect(plan: Plan) -> Iterator[str]:
         (recipe.sampling.temperature > 0, "above temperature 0", "sampling", ["top_p", "top_k"]),
     ]
     if isinstance(plan, OnlinePlan):
-        conditions += [(plan.method.updates > 1, "if method.updates is above 1", "method", _CLIPS)]
+        conditions += _method_conditions(plan.method)
     for holds, condition, section, names in conditions:
-        for name in () if holds else getattr(recipe, section).changed(*names):
+        for name in () if holds else attrgetter(section)(recipe).changed(*names):
             yield f"{section}.{name} acts only {condition}, so it has no effect here."
+
+
+def _method_conditions(method: OnlineMethod) -> Iterator[tuple[bool, str, str, list[str]]]:
+    stale, several = method.updates_per_step > 1, "if method.updates or method.epochs is above 1"
+    is_users = method.loss not in LOSSES
+    yield stale or is_users, several, "method", [*_CLIPS, "sapo_tau"] + ["loss"] * (not is_users)
+    yield method.loss != "sapo", "with a loss that clips", "method", _CLIPS
+    yield method.loss not in ("cispo", "cpgd"), "with the ppo or gspo loss", "method", ["clip_dual"]
+    if isinstance(method, Ppo):
+        yield stale, several, "method.critic", ["value_clip"]
+    if isinstance(method, GroupNormalised) and method.divide_by_std and not method.advantage:
+        rescaled = bool(method.reward_clip or (method.kl and method.kl.where == "reward"))
+        condition = "where a group's own deviation does not cancel it"
+        yield rescaled, condition, "method", ["reward_norm"]

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +28,10 @@ class OfflineTrainer:
         self.learner = learner
         self._plan, self._method = plan, plan.recipe.method
         self._scorer, self._reference = scorer, reference
+
+    @property
+    def updates_applied(self) -> int:
+        return self.learner.weight_version
 
     def step(self, step: int, cursor: int) -> StepResult:
         started, lr = time.perf_counter(), self._plan.schedule.rate(step - 1)
@@ -56,6 +62,12 @@ class OfflineTrainer:
         if isinstance(self._method, Sft):
             return likelihood_metrics(totals, lengths)
         return preference_metrics(totals, self._pair_loss(role, range(len(totals)), lengths))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"learner": self.learner.save(folder)}
+
+    def load(self, folder: Path, state: Mapping[str, Any]) -> None:
+        self.learner.load(folder, state["learner"])
 
     def _learn_replies(self, rows: Sequence[Encoded], lengths: Tensor, lr: float) -> Update:
         episodes = [

@@ -1,94 +1,159 @@
-"""One step of the online loop: sample, score, learn."""
+"""One step of the online loop: sample, score, assign credit, learn."""
 
 import logging
-import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from burnish.errors import NonFiniteError
-from burnish.evaluation.held_out import evaluate
-from burnish.evaluation.responses import Judge
-from burnish.learner import Learner, Update
-from burnish.objectives import ClippedPolicyLoss
+from burnish.evaluation.held_out import mean_over_problems, seeded, summarise
+from burnish.evaluation.responses import Group, Judge, outcomes_of
+from burnish.learner import Update
+from burnish.objectives import PolicyLoss, RunningMoments, teacher_terms
 from burnish.recipe.data import Role
+from burnish.recipe.methods import Distill
 from burnish.rewards import Context
 from burnish.sampling import LocalSampler
-from burnish.training.plan import OnlinePlan
-from burnish.training.records import rollout_metrics, sample_records, update_metrics, with_additions
+from burnish.training import records
+from burnish.training.credit import Assessor, Credit, Running
+from burnish.training.lessons import Part, joined, run_updates
+from burnish.training.pretraining import PretrainingMix
 from burnish.training.rollout import Collector, Rollout
+from burnish.training.stopwatch import Stopwatch
 from burnish.training.trainer import StepResult
 
 log = logging.getLogger(__name__)
 
 
 class OnlineTrainer:
-    def __init__(
-        self, plan: OnlinePlan, learner: Learner, sampler: LocalSampler, check: Callable[[], None]
-    ) -> None:
-        self.learner = learner
-        self._plan, self._sampler, self._check = plan, sampler, check
+    def __init__(self, assessor: Assessor, sampler: LocalSampler) -> None:
+        self.learner, self._check = assessor.learner, assessor.check
+        self._assessor, self._sampler, self._critic = assessor, sampler, assessor.critic
+        self._plan = plan = assessor.plan
         self._method = method = plan.method
-        self._objective = ClippedPolicyLoss(method.clip_low, method.clip_high, method.clip_dual)
-        self._judge = Judge(plan.source.tokenizer, plan.rewards)
+        self._judge = Judge(plan.source.tokenizer, plan.rewards, plan.companions.player)
         self._collector = Collector(plan, self._judge)
+        self._running = Running(method.kl.coef if method.kl else 0.0)
+        rows, mixed = plan.companions.pretraining, method.pretrain
+        self._pretraining = PretrainingMix(rows, mixed, plan.recipe) if rows and mixed else None
+
+    @property
+    def updates_applied(self) -> int:
+        critics = self._critic.learner.weight_version if self._critic else 0
+        return self.learner.weight_version + critics
 
     def step(self, step: int, cursor: int) -> StepResult:
-        started = time.perf_counter()
-        context = Context(step - 1, self._plan.steps)
-        rollout = self._collect(step, cursor, context)
-        updates = self._learn(step, rollout) if rollout else []
-        metrics = {
-            "step": step,
-            **update_metrics(updates, self._objective),
-            "lr": self._rate(step, max(0, len(updates) - 1)),
-            **rollout_metrics(rollout, self._method.dynamic_sampling),
-            **({"loss_scale": scale.value} if (scale := self.learner.loss_scale) else {}),
-            **context.counts,
-            "seconds": time.perf_counter() - started,
-        }
-        metrics = with_additions(metrics, {name: fmean(v) for name, v in context.metrics.items()})
+        clock, context = Stopwatch(), Context(step - 1, self._plan.steps)
+        rollout = self._collect(step, cursor, context, clock)
         if rollout is None:
-            return StepResult(metrics, self._collector.rows_wanted(cursor))
-        return StepResult(metrics, len(rollout.sampled), list(sample_records(step, rollout)))
+            metrics = {"step": step, **records.NO_ROLLOUT, "lr": self._rate(step, 0)}
+            return StepResult(metrics | clock.metrics(), self._collector.rows_wanted(cursor))
+        credit = self._assessor.assess(step, rollout, self._running, clock)
+        with clock.timing("update"):
+            learned = self._learn(step, credit)
+        self._running = credit.running
+        metrics = {"step": step, **learned, **records.rollout_metrics(rollout, self._plan)}
+        metrics |= credit.metrics | context.counts | clock.metrics()
+        metrics["skipped"] += metrics.pop("critic_skipped", 0)
+        metrics = records.with_additions(metrics, {k: fmean(v) for k, v in context.metrics.items()})
+        samples = records.sample_records(
+            step, rollout, credit.experience, credit.columns["advantage"]
+        )
+        return StepResult(metrics, len(rollout.sampled), list(samples))
 
     def evaluate(self, role: Role, step: int) -> dict[str, float]:
         plan, recipe, sampling = self._plan, self._plan.recipe, self._plan.sampling
         if recipe.eval.temperature is not None:
             sampling = replace(sampling, temperature=recipe.eval.temperature)
-        problems, context = list(plan.data[role]), Context(step, plan.steps)
+        problems, context = seeded(plan.data[role], recipe.train.seed), Context(step, plan.steps)
         with self._sampler.serving(self.learner.weight_version) as sample:
-            return evaluate(
-                problems,
-                recipe.eval.samples,
-                self._judge,
-                sample,
-                sampling,
-                recipe.train.seed,
-                context,
-            )
+            groups = self._judge.attempt(problems, recipe.eval.samples, sample, sampling, context)
+        metrics = summarise(groups, plan.rewards.grader) | context.counts
+        same_distribution = sampling.temperature == plan.sampling.temperature
+        return metrics | (self._distance_to_teacher(groups) if same_distribution else {})
 
-    def _collect(self, step: int, cursor: int, context: Context) -> Rollout | None:
+    def save(self, folder: Path) -> dict[str, Any]:
+        state = {"learner": self.learner.save(folder), "running": asdict(self._running)}
+        return state | ({"critic": self._critic.save(folder)} if self._critic else {})
+
+    def load(self, folder: Path, state: Mapping[str, Any]) -> None:
+        self.learner.load(folder, state["learner"])
+        if running := state.get("running"):
+            self._running = Running(running["kl_coef"], RunningMoments(**running["rewards"]))
+        if self._critic:
+            self._critic.load(folder, state["critic"])
+
+    def _collect(
+        self, step: int, cursor: int, context: Context, clock: Stopwatch
+    ) -> Rollout | None:
         try:
-            with self._sampler.serving(self.learner.weight_version) as sample:
-                return self._collector.collect(step, cursor, sample, context)
+            with (
+                clock.timing("sampling"),
+                self._sampler.serving(self.learner.weight_version) as sample,
+                clock.timing("rewards"),
+            ):
+                return self._collector.collect(
+                    step, cursor, clock.timed("sampling", sample), context
+                )
         except NonFiniteError as error:
             log.warning("Step %d: %s.", step, error)
             return None
 
-    def _learn(self, step: int, rollout: Rollout) -> list[Update]:
-        temperature = self._plan.sampling.scoring_temperature
-        return [
-            # Once the weights have moved, the step can only be finished, not abandoned.
-            self.learner.update(
-                episodes,
-                self._objective,
-                self._rate(step, index),
-                temperature,
-                self._check if index == 0 else lambda: None,
-            )
-            for index, episodes in enumerate(self._collector.updates(rollout))
-        ]
+    def _learn(self, step: int, credit: Credit) -> dict[str, Any]:
+        method, kl = self._method, self._method.kl
+        if step <= method.idle_steps:
+            return {"loss": 0.0, "grad_norm": 0.0, "skipped": 0, "lr": 0.0}
+        kl_coef = self._running.kl_coef if kl and kl.where == "loss" else 0.0
+        objective = PolicyLoss(method, self._plan.companions.surrogate, kl_coef=kl_coef)
+        parts = credit.lessons.parts(**credit.columns)
+        if not objective.needs_every_episode:
+            parts = [[e for e in part if e.values["advantage"].any()] for part in parts]
+        update = self._updater(step, objective)
+        updates, _ = run_updates(parts, method.epochs, update, "old_logprob", self._old_logprobs)
+        metrics = records.update_metrics(updates) | records.policy_metrics(updates, objective)
+        scale = {"loss_scale": own.value} if (own := self.learner.loss_scale) else {}
+        return metrics | scale | {"lr": self._rate(step, len(updates) - 1)}
+
+    def _updater(self, step: int, objective: PolicyLoss) -> Callable[[int, Part], Update]:
+        temperature, mix = self._plan.sampling.scoring_temperature, self._pretraining
+
+        def update(index: int, part: Part) -> Update:
+            mixed_in = mix.term(self._number(step, index)) if mix else None
+            loss, rate = replace(objective, stale=index > 0), self._rate(step, index)
+            check = self._check if index == 0 and not self._critic else _go_on
+            return self.learner.update(part, loss, rate, temperature, check, mixed_in)
+
+        return update
+
+    def _old_logprobs(self, part: Part) -> Sequence[Any]:
+        """The sampler's need no pass. Importance weights are all about how the trainer's differ."""
+        if self._method.importance == "none":
+            return [episode.values["sampler_logprob"] for episode in part]
+        return self.learner.score(part, self._plan.sampling.scoring_temperature, _go_on)
+
+    def _distance_to_teacher(self, groups: Sequence[Group]) -> dict[str, float]:
+        if not (self._assessor.teacher and isinstance(self._method, Distill)):
+            return {}
+        spoken = [o.transcript for o in outcomes_of(groups) if o.transcript.turns]
+        answers = zip(spoken, self._assessor.teacher([t.episode for t in spoken]), strict=True)
+        means = {
+            t.episode: teacher_terms(joined([t.logprobs]), answer, self._method)[0].mean().item()
+            for t, answer in answers
+            if answer is not None
+        }
+        by_problem = [[means.get(o.transcript.episode) for o in group] for group in groups]
+        return mean_over_problems("teacher_divergence", by_problem)
+
+    def _number(self, step: int, update: int) -> int:
+        return (step - 1 - self._method.idle_steps) * self._method.updates_per_step + update
 
     def _rate(self, step: int, update: int) -> float:
-        return self._plan.schedule.rate((step - 1) * self._method.updates + update)
+        return (
+            self._plan.schedule.rate(number) if (number := self._number(step, update)) >= 0 else 0.0
+        )
+
+
+def _go_on() -> None:
+    """Once any weights have moved, the step can only be finished, not abandoned."""

@@ -16,11 +16,13 @@ from burnish.model.configuring import context_length
 from burnish.model.tokens import Prompting
 from burnish.recipe import Recipe
 from burnish.recipe.data import Role
-from burnish.recipe.methods import Dpo, OnlineMethod, RewardModelling, Sft
+from burnish.recipe.interaction import Interaction
+from burnish.recipe.methods import Dpo, OnlineMethod, Ppo, RewardModelling, Sft
 from burnish.rewards import Rewards
 from burnish.runs import check_starting_point
 from burnish.runs.tracking import check_installed
 from burnish.sampling import SamplingSettings
+from burnish.training.companions import Companions, check_companions, open_companions
 
 _DEFAULT_NEW_TOKENS = 512
 _LENGTH_WITHOUT_CONTEXT = 8192
@@ -68,6 +70,9 @@ class Plan:
     def longest_sequence(self) -> int:
         return self.longest_row
 
+    def close(self) -> None:
+        self.rewards.close()
+
 
 @dataclass(frozen=True)
 class OnlinePlan(Plan):
@@ -75,10 +80,30 @@ class OnlinePlan(Plan):
 
     method: OnlineMethod
     sampling: SamplingSettings
+    companions: Companions
+    added_to_prompts: int = 0
+    """Tokens that the environment's tools and opening messages add, going by the first row."""
+
+    @property
+    def response_limit(self) -> int:
+        return _response_limit(self.recipe)
+
+    @property
+    def longest_row(self) -> int:
+        return super().longest_row + self.added_to_prompts
+
+    @property
+    def longest_episode(self) -> int:
+        return min(self.longest_row + self.response_limit, int(self.recipe.train.max_length))
 
     @property
     def longest_sequence(self) -> int:
-        return self.longest_row + self.sampling.max_new_tokens
+        text = self.companions.pretraining
+        return max(self.longest_episode, int(text.facts["longest"].max()) if text else 0)
+
+    def close(self) -> None:
+        super().close()
+        self.companions.close()
 
 
 def make_plan(
@@ -94,8 +119,8 @@ def make_plan(
         recipe.device, precision, only_planning and bool(recipe.train.max_memory)
     )
     check_installed(recipe.tracking)
-    rewards = Rewards(recipe.reward, hardware.device.type)
     source = _open_model(recipe, earlier)
+    rewards = Rewards(recipe.reward, hardware.device.type, check=check, tokenizer=source.tokenizer)
     recipe = _with_lengths(recipe, source)
     data = _load_data(recipe, source, rewards, check)
     showcase_requests(recipe, source)  # So that a faulty prompt is found now, not after training.
@@ -110,14 +135,17 @@ def make_plan(
     }
     if source.settings.quantization == "nf4" and not source.settings.lora:
         resolved["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
-    if isinstance(recipe.method, Dpo):
-        resolved["method.length_average"] = recipe.method.averages
-    recipe = with_settings(recipe, resolved)
+    recipe = with_settings(recipe, resolved | _method_settings(recipe))
     common = recipe, source, hardware, data, rewards, steps, schedule
     if not isinstance(recipe.method, OnlineMethod):
         return Plan(*common)
     sampling = SamplingSettings(**recipe.sampling.model_dump(), stop_ids=source.tokens.stop_ids)
-    return OnlinePlan(*common, recipe.method, sampling)
+    companions = open_companions(recipe, recipe.method, source, check)
+    first, player = data["train"][0], companions.player
+    added = max(0, len(player.opening(first).tokens) - len(first.tokens)) if player else 0
+    plan = OnlinePlan(*common, recipe.method, sampling, companions, added)
+    check_companions(companions, source, plan.longest_episode, data["train"])
+    return plan
 
 
 def with_settings(section: Any, settings: Mapping[str, Any]) -> Any:
@@ -149,6 +177,20 @@ def _open_model(recipe: Recipe, earlier: Mapping[str, Any]) -> ModelSource:
     )
 
 
+def _method_settings(recipe: Recipe) -> dict[str, Any]:
+    method = recipe.method
+    settings: dict[str, Any] = {}
+    if isinstance(method, Dpo):
+        return {"method.length_average": method.averages}
+    if isinstance(method, OnlineMethod) and method.kl:
+        settings["method.kl.estimator"] = method.kl.formula
+    if isinstance(method, OnlineMethod) and method.pretrain and not method.pretrain.batch_size:
+        settings["method.pretrain.batch_size"] = math.ceil(recipe.train.batch_size / method.updates)
+    if isinstance(method, Ppo) and method.critic.lr == "auto":
+        settings["method.critic.lr"] = method.critic.rates[bool(recipe.model.lora)]
+    return settings
+
+
 def _with_lengths(recipe: Recipe, source: ModelSource) -> Recipe:
     context, length = context_length(source.config), recipe.train.max_length
     if length == "auto":
@@ -175,23 +217,43 @@ def _response_lengths(recipe: Recipe, method: OnlineMethod, length: int) -> dict
             f"sampling.max_new_tokens: {limit} leaves no room for a prompt in the model's context "
             f"of {length} tokens. Lower it."
         )
+    lengths, key = {"sampling.max_new_tokens": limit}, "sampling.max_new_tokens"
+    if recipe.environment:
+        key = "environment.max_tokens"
+        lengths[key] = limit = _episode_tokens(recipe.environment, limit, length)
     if (buffer := method.buffer_tokens(limit)) > limit:
         raise InputError(
-            f"method.overlong_buffer: {buffer} exceeds sampling.max_new_tokens ({limit}), "
+            f"method.overlong_buffer: {buffer} exceeds {key} ({limit}), "
             "so every response would be penalised. Lower it."
         )
-    return {"sampling.max_new_tokens": limit, "method.overlong_buffer": buffer}
+    return lengths | {"method.overlong_buffer": buffer}
+
+
+def _episode_tokens(environment: Interaction, turn_tokens: int, length: int) -> int:
+    if environment.max_tokens == "auto":
+        return max(turn_tokens, min(environment.max_turns * turn_tokens, length // 2))
+    if environment.max_tokens >= length:
+        raise InputError(
+            f"environment.max_tokens: {environment.max_tokens} leaves no room for a prompt in "
+            f"train.max_length ({length}). Lower it."
+        )
+    return environment.max_tokens
+
+
+def _response_limit(recipe: Recipe) -> int:
+    """The most tokens that may follow a prompt."""
+    environment = recipe.environment
+    return int(environment.max_tokens if environment else recipe.sampling.max_new_tokens)
 
 
 def _load_data(
     recipe: Recipe, source: ModelSource, rewards: Rewards, check: Callable[[], None]
 ) -> dict[Role, Part[Any]]:
     settings, length = recipe.data, int(recipe.train.max_length)
-    template, system = source.tokens.template, settings.system_prompt
-    encoder = Encoder(source.tokenizer, template, source.vocabulary, system, source.pad_id)
+    encoder = Encoder.of(source, settings.system_prompt)
     data: dict[Role, Part[Any]]
     if isinstance(recipe.method, OnlineMethod):
-        data = load_problems(settings, encoder, length - int(recipe.sampling.max_new_tokens))
+        data = load_problems(settings, encoder, length - _response_limit(recipe))
         for part in data.values():
             rewards.check(list(part))
     else:
@@ -208,7 +270,14 @@ def _steps_in(epochs: float, recipe: Recipe, data: Mapping[Role, Part[Any]]) -> 
 
 def _schedule(recipe: Recipe, steps: int, earlier_warmup: int | None) -> Schedule:
     settings, method = recipe.optimizer, recipe.method
-    updates = steps * (method.updates if isinstance(method, OnlineMethod) else 1)
+    updates = steps
+    if isinstance(method, OnlineMethod):
+        if method.idle_steps >= steps:
+            raise InputError(
+                f"method.critic.warmup_steps: the run has only {steps} steps, so the policy would "
+                "never learn. Lower it, or raise train.steps."
+            )
+        updates = (steps - method.idle_steps) * method.updates_per_step
     peak = method.rates[bool(recipe.model.lora)] if settings.lr == "auto" else settings.lr
     warmup = settings.warmup_steps or _round_up(settings.warmup_ratio * updates)
     # A run that is extended does not warm up again.

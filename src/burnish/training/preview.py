@@ -1,6 +1,7 @@
 """What `burnish plan` reports: the resolved recipe, and what the data becomes."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import groupby
 from typing import Any
 
@@ -13,14 +14,16 @@ from burnish.recipe.environment import redact
 from burnish.training.fitting import Fitter
 from burnish.training.manifest import stored_form
 from burnish.training.notices import about_data, about_disk, about_settings, overview, too_large
-from burnish.training.plan import Plan, make_plan, with_settings
+from burnish.training.plan import OnlinePlan, Plan, make_plan, with_settings
 from burnish.training.report import PlanReport
 
 
 def preview(recipe: Recipe, samples: int) -> PlanReport:
-    with without_progress_bars():
-        plan = make_plan(recipe, {}, only_planning=True)
-    plan.rewards.close()
+    with without_progress_bars(), closing(make_plan(recipe, {}, only_planning=True)) as plan:
+        return _report(plan, samples)
+
+
+def _report(plan: Plan, samples: int) -> PlanReport:
     fitter = Fitter.of(plan)
     fit, disk, train = fitter.fit(), fitter.disk_bytes(), plan.data["train"]
     rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
@@ -37,6 +40,7 @@ def preview(recipe: Recipe, samples: int) -> PlanReport:
         fits=fit.fits,
         advice=[] if fit.fits else [too_large(plan, fit), *fitter.advice()],
         disk_bytes=disk,
+        rewards=redact(plan.rewards.try_once(train[0])),
     )
 
 
@@ -59,7 +63,9 @@ def _describe(part: Part[Any], plan: Plan) -> dict[str, Any]:
 
 
 def _sequences(row: Encoded | Problem, plan: Plan) -> Iterator[dict[str, Any]]:
-    if isinstance(row, Problem):
+    if isinstance(row, Problem) and isinstance(plan, OnlinePlan) and plan.companions.player:
+        sides = {"prompt": [plan.companions.player.opening(row)]}
+    elif isinstance(row, Problem):
         sides = {"prompt": [TokenSequence(row.tokens, (False,) * len(row.tokens))]}
     elif row.rejected:
         sides = {"chosen": list(row.sequences), "rejected": list(row.rejected)}

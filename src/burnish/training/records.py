@@ -1,73 +1,130 @@
-"""A step's line in metrics.jsonl, and its lines in samples.jsonl."""
+"""An RL step's line in metrics.jsonl, and its lines in samples.jsonl."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import torch
+import numpy as np
+from torch import Tensor
 
+from burnish.evaluation.responses import Outcome, outcomes_of
 from burnish.learner import Update
-from burnish.objectives import ClippedPolicyLoss
+from burnish.objectives import Experience, PolicyLoss, has_signal, is_clipped
+from burnish.recipe.conflicts import learns_from_rewards
+from burnish.training.plan import OnlinePlan
 from burnish.training.rollout import Rollout
 
+NO_ROLLOUT = {"skipped": 1, "tokens": 0} | dict.fromkeys(
+    ("loss", "grad_norm", "reward", "response_length"), math.nan
+)
+_HISTOGRAM_BINS = 16
 
-def update_metrics(updates: Sequence[Update], objective: ClippedPolicyLoss) -> dict[str, Any]:
-    """Averages over the step's updates. A step that got no update at all counts as skipped."""
-    metrics = {
+
+def update_metrics(updates: Sequence[Update]) -> dict[str, Any]:
+    """Averages over the step's updates."""
+    return {
         "loss": _mean(update.loss for update in updates if update.finite),
         "grad_norm": _mean(update.grad_norm for update in updates if update.finite),
-        "skipped": sum(not update.finite for update in updates) if updates else 1,
+        "skipped": sum(not update.finite for update in updates),
     }
+
+
+def policy_metrics(updates: Sequence[Update], objective: PolicyLoss) -> dict[str, float]:
+    method, stale = objective.method, replace(objective, stale=True)
+    later = [stale.actions(u.values["logprob"], u.values) for u in updates[1:] if u.values]
+    clipped = sum(int(is_clipped(own, objective.surrogate, method).sum()) for own in later)
+    metrics = {"clip_fraction": clipped / max(1, sum(int(a.advantage.ne(0).sum()) for a in later))}
+    if first := updates[0].values:
+        metrics["sampler_gap"] = (first["logprob"] - first["sampler_logprob"]).abs().mean().item()
     if imbalances := [update.imbalance for update in updates if update.imbalance]:
         metrics["router_loss"] = fmean(imbalances)
-    if updates and (first := updates[0].values):
-        metrics["sampler_gap"] = (first["logprob"] - first["sampler_logprob"]).abs().mean().item()
-    if later := [update.values for update in updates[1:] if update.values]:
-        clipped = [objective.binds(v["logprob"] - v["old_logprob"], v["advantage"]) for v in later]
-        metrics["clip_fraction"] = torch.cat(clipped).float().mean().item()
+    if method.pretrain:
+        metrics["pretrain_loss"] = _mean(u.mixed_in for u in updates) / method.pretrain.coef
     return metrics
 
 
-def rollout_metrics(rollout: Rollout | None, dynamic: bool) -> dict[str, Any]:
-    if rollout is None:
-        return {"tokens": 0, "reward": math.nan, "response_length": math.nan}
-    outcomes = [outcome for group in rollout.groups for outcome in group]
-    sampled = [outcome for group in rollout.sampled for outcome in group]
-    tokens = sum(len(outcome.response.tokens) for outcome in outcomes)
+def rollout_metrics(rollout: Rollout, plan: OnlinePlan) -> dict[str, Any]:
+    outcomes, sampled = outcomes_of(rollout.groups), outcomes_of(rollout.sampled)
     metrics = {
-        "tokens": tokens,
+        **_length_metrics(outcomes, plan.response_limit),
         "reward": _mean(outcome.score.reward for outcome in outcomes),
-        "response_length": tokens / len(outcomes),
-        "truncated": sum(outcome.response.stop_reason == "length" for outcome in outcomes),
-        "unscored": sum(outcome.score.reward is None for outcome in sampled),
-        "tied_groups": int((rollout.advantages == 0).all(-1).sum()),
+        "unscored": sum(outcome.unscored for outcome in sampled),
     }
-    if len(names := outcomes[0].score.parts) > 1:
-        metrics |= {f"reward_{n}": _mean(o.score.parts[n] for o in outcomes) for n in names}
-    if dynamic:
+    if learns_from_rewards(plan.recipe):
+        # A response that is alone in its group can only stand out among the other prompts'.
+        scores = rollout.scores if plan.method.group_size > 1 else rollout.scores.T
+        tied = ~has_signal(scores).expand(len(rollout.groups))
+        metrics |= {"tied_groups": int(tied.sum()), "tied_share": tied.double().mean().item()}
+    for name in dict.fromkeys(name for outcome in outcomes for name in outcome.score.parts):
+        metrics[f"reward_{name}"] = _mean(outcome.score.parts.get(name) for outcome in outcomes)
+    if plan.recipe.environment:
+        metrics |= _turn_metrics(outcomes)
+    if plan.method.dynamic_sampling:
         metrics["dropped_groups"] = len(rollout.sampled) - len(rollout.groups)
         metrics["sampled_reward"] = _mean(outcome.score.reward for outcome in sampled)
-        metrics["sampled_tokens"] = sum(len(outcome.response.tokens) for outcome in sampled)
+        metrics["sampled_tokens"] = sum(len(outcome.transcript.tokens) for outcome in sampled)
     return metrics
 
 
-def sample_records(step: int, rollout: Rollout) -> Iterator[dict[str, Any]]:
-    penalties, advantages = rollout.penalties.tolist(), rollout.advantages.tolist()
-    for index, group in enumerate(rollout.groups):
-        for sample, outcome in enumerate(group):
-            record = {
-                "step": step,
-                "group": index,
-                "prompt": outcome.problem.prompt,
-                "response": outcome.text,
-                "reward": outcome.score.reward,
-                "length_penalty": penalties[index][sample] or 0.0,
-                "advantage": advantages[index][sample],
-                "tokens": len(outcome.response.tokens),
-                "stop_reason": outcome.response.stop_reason,
-            }
-            yield with_additions(record, outcome.extras)
+def _length_metrics(outcomes: Sequence[Outcome], limit: int) -> dict[str, Any]:
+    lengths = [len(outcome.transcript.tokens) for outcome in outcomes]
+    truncated = sum(outcome.transcript.ending == "length" for outcome in outcomes)
+    width = math.ceil(limit / _HISTOGRAM_BINS)
+    edges = np.arange(0, limit + width, width)
+    counts = np.histogram(lengths, edges + 0.5)[0]
+    turns = [t for o in outcomes for t in o.transcript.turns if t.entropy is not None]
+    entropy = (
+        sum(t.entropy or 0 for t in turns) / sum(len(t.tokens) for t in turns)
+        if turns
+        else math.nan
+    )
+    return {
+        "tokens": sum(lengths),
+        "response_length": fmean(lengths),
+        "response_length_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+        "truncated": truncated,
+        "truncated_share": truncated / len(outcomes),
+        "entropy": entropy,
+    }
+
+
+def _turn_metrics(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    transcripts = [outcome.transcript for outcome in outcomes]
+    calls = (len(message.get("tool_calls", ())) for t in transcripts for message in t.messages)
+    return {
+        "turns": fmean(len(transcript.turns) for transcript in transcripts),
+        "tool_calls": sum(calls) / len(transcripts),
+        "out_of_turns_share": fmean(transcript.ending == "turns" for transcript in transcripts),
+    }
+
+
+def sample_records(
+    step: int, rollout: Rollout, experience: Experience, advantages: Tensor
+) -> Iterator[dict[str, Any]]:
+    lengths, size = rollout.lengths.flatten(), rollout.lengths.shape[1]
+    totals = advantages.new_zeros(len(lengths)).index_add(0, experience.episode, advantages)
+    means, penalties = (
+        (totals / lengths.clamp(min=1)).tolist(),
+        rollout.penalties.flatten().tolist(),
+    )
+    for index, outcome in enumerate(outcomes_of(rollout.groups)):
+        transcript, parts = outcome.transcript, outcome.score.parts
+        record = {
+            "step": step,
+            "group": index // size,
+            "prompt": transcript.problem.prompt,
+            "response": transcript.text,
+            **({"messages": list(transcript.messages)} if transcript.messages else {}),
+            "reward": outcome.score.reward,
+            **({"rewards": parts} if len(parts) > 1 else {}),
+            "length_penalty": penalties[index] or 0.0,
+            "advantage": means[index],
+            "tokens": len(transcript.tokens),
+            "stop_reason": transcript.ending,
+        }
+        yield with_additions(record, outcome.extras)
 
 
 def with_additions(record: dict[str, Any], additions: dict[str, Any]) -> dict[str, Any]:

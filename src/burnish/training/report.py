@@ -1,7 +1,7 @@
 """A plan, as data and as text."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.console import counted, gibibytes, printable
@@ -32,11 +32,14 @@ class PlanReport:
     """If it does not fit: by how much, and changes that together make it fit."""
     disk_bytes: int
     """The most that checkpoints and the result take."""
+    rewards: list[str] = field(default_factory=list)
+    """A line for each, with what a function or a server made of a trial response."""
 
     def summary(self, colour: bool = False) -> str:
         sections = {
             "Recipe": [dump_yaml(self.recipe).rstrip()],
             "Data": list(self._data()),
+            "Rewards": self.rewards,
             "Warnings": self.warnings,
         }
         texts = {title: printable("\n".join(lines)) for title, lines in sections.items()}

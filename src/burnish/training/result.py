@@ -40,6 +40,6 @@ class RunResult:
 
 def headline(scores: Mapping[str, Any]) -> dict[str, str]:
     """An evaluation's main figures, in words."""
-    names = ("loss", "accuracy" if "accuracy" in scores else "reward")
+    names = ("loss", "teacher_divergence", "accuracy" if "accuracy" in scores else "reward")
     estimates = {name: Estimate.from_metrics(scores, name) for name in names}
-    return {name: e.describe(name == "accuracy") for name, e in estimates.items() if e}
+    return {n.replace("_", " "): e.describe(n == "accuracy") for n, e in estimates.items() if e}

@@ -1,4 +1,4 @@
-"""One step's experience: sample groups, score them, and turn them into weighted episodes."""
+"""One step's experience: sample groups of responses, and score them."""
 
 import logging
 import math
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from burnish.batch import Episode
-from burnish.errors import TrainingError
+from burnish.errors import Outage, TrainingError
 from burnish.evaluation.responses import Group, Judge
-from burnish.objectives import group_advantages, has_signal, loss_weights, overlong_penalties
+from burnish.objectives import has_signal, overlong_penalties
+from burnish.recipe.conflicts import learns_from_rewards
 from burnish.rewards import Context
 from burnish.sampling import Sample
 from burnish.seeds import derive_seed
@@ -26,9 +26,11 @@ class Rollout:
     """The groups to learn from."""
     sampled: list[Group]
     """Those and the ones that dynamic sampling dropped."""
+    lengths: Tensor
+    """Sampled tokens, as [groups, samples], like the tensors below."""
     penalties: Tensor
-    advantages: Tensor
-    """[groups, samples], like `penalties`."""
+    scores: Tensor
+    """What is learned from: rewards with their length penalties. NaN marks an unscored episode."""
 
 
 class Collector:
@@ -62,22 +64,27 @@ class Collector:
                 sampled = sampled + draw(len(sampled), min(needed, wanted))
             groups = _with_signal(sampled)[:wanted]
             self._report_shortfall(step, groups, sampled, wanted)
-        return self._with_advantages(groups, sampled)
+        return self._rollout(groups, sampled)
 
-    def _with_advantages(self, groups: list[Group], sampled: list[Group]) -> Rollout:
-        plan = self._plan
-        penalties = overlong_penalties(
-            _lengths(groups),
-            plan.sampling.max_new_tokens,
-            self._method.buffer_tokens(plan.sampling.max_new_tokens),
-            self._method.overlong_penalty,
-        )
-        return Rollout(groups, sampled, penalties, group_advantages(rewards_of(groups) + penalties))
+    def _rollout(self, groups: list[Group], sampled: list[Group]) -> Rollout:
+        method, limit = self._method, self._plan.response_limit
+        lengths = torch.tensor([[len(o.transcript.tokens) for o in group] for group in groups])
+        buffer = method.buffer_tokens(limit)
+        penalties = overlong_penalties(lengths, limit, buffer, method.overlong_penalty)
+        if learns_from_rewards(self._plan.recipe):
+            return Rollout(groups, sampled, lengths, penalties, rewards_of(groups) + penalties)
+        failed = torch.tensor([[o.transcript.ending == "failure" for o in g] for g in groups])
+        return Rollout(groups, sampled, lengths, penalties, penalties.masked_fill(failed, math.nan))
 
     def _report_shortfall(
         self, step: int, groups: Sequence[Group], sampled: Sequence[Group], wanted: int
     ) -> None:
         rounds = self._method.max_rounds
+        if not groups and 2 * (missing := rewards_of(sampled).isnan()).sum() > missing.numel():
+            raise Outage(
+                f"Step {step}: in {rounds} rounds of dynamic sampling, most responses got no "
+                "score. Once the reward works, the same command resumes the run."
+            )
         if not groups:
             raise TrainingError(
                 f"Step {step}: no group has signal. In {rounds} rounds of dynamic sampling, the "
@@ -92,37 +99,11 @@ class Collector:
                 *(step, len(groups), wanted, rounds),
             )
 
-    def updates(self, rollout: Rollout) -> list[list[Episode]]:
-        """The episodes of each optimizer update, with their weights fixed before any split."""
-        indices = torch.arange(len(rollout.groups))
-        parts = indices.tensor_split(min(self._method.updates, len(indices)))
-        return [self._episodes(rollout, part.tolist(), stale=i > 0) for i, part in enumerate(parts)]
-
-    def _episodes(self, rollout: Rollout, indices: list[int], stale: bool) -> list[Episode]:
-        groups = [rollout.groups[index] for index in indices]
-        weights = loss_weights(_lengths(groups).flatten(), self._method.average).tolist()
-        advantages = rollout.advantages[indices].flatten().tolist()
-        outcomes = [outcome for group in groups for outcome in group]
-        # The old log-probabilities need no pass: they are the sampler's, or, while the weights
-        # have not moved, the trainer's own. Nor does an episode without advantage need one.
-        name = "old_logprob" if stale else "sampler_logprob"
-        return [
-            Episode.from_response(outcome.problem.tokens, outcome.response.tokens).with_values(
-                advantage=advantage, weight=weight, **{name: outcome.response.logprobs}
-            )
-            for outcome, advantage, weight in zip(outcomes, advantages, weights, strict=True)
-            if advantage != 0
-        ]
-
 
 def rewards_of(groups: Sequence[Group]) -> Tensor:
     rewards = [[o.score.reward for o in group] for group in groups]
     filled = [[math.nan if reward is None else reward for reward in group] for group in rewards]
     return torch.tensor(filled, dtype=torch.float64)
-
-
-def _lengths(groups: Sequence[Group]) -> Tensor:
-    return torch.tensor([[len(o.response.tokens) for o in group] for group in groups])
 
 
 def _with_signal(groups: Sequence[Group]) -> list[Group]:

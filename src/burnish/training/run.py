@@ -8,7 +8,6 @@ from typing import Any
 from burnish.console import gibibytes
 from burnish.errors import InputError, Interrupted, WriteError
 from burnish.evaluation.offline import Scorer
-from burnish.learner import Learner
 from burnish.model import load_policy
 from burnish.model.process import numerics, release_memory, reusing_memory, without_progress_bars
 from burnish.recipe import Recipe
@@ -16,17 +15,14 @@ from burnish.recipe.methods import Dpo
 from burnish.recipe.schema import Eval
 from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.tracking import Trackers
-from burnish.sampling import LocalSampler
+from burnish.training.assembly import build_trainer
 from burnish.training.display import Display
-from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, SLOTS, Fitter, asked_sizes
+from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, Fitter, asked_sizes
 from burnish.training.loop import Loop
 from burnish.training.manifest import check_resumable, describe, stored_form
 from burnish.training.notices import about_disk, announce, too_large
-from burnish.training.offline import OfflineTrainer
-from burnish.training.online import OnlineTrainer
-from burnish.training.plan import OnlinePlan, Plan, make_plan, with_settings
+from burnish.training.plan import Plan, make_plan, with_settings
 from burnish.training.reference import Reference
-from burnish.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +32,7 @@ Check = Callable[[], None]
 def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> None:
     # A folder in which nothing was trained binds nothing, so a first mistake can just be fixed.
     earlier = folder.manifest if folder.has_progress else {}
-    with without_progress_bars():
-        plan = make_plan(recipe, earlier, check)
+    with without_progress_bars(), closing(make_plan(recipe, earlier, check)) as plan:
         manifest = describe(plan)
         if earlier:
             check_resumable(earlier, manifest, folder.path)
@@ -49,7 +44,7 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
         sizes = _sizes(plan, earlier)
         announce(plan)
         check()
-        with closing(plan.rewards), numerics(recipe.train.deterministic, recipe.train.tf32):
+        with numerics(recipe.train.deterministic, recipe.train.tf32):
             _train(plan, sizes, manifest, folder, display, check)
 
 
@@ -70,31 +65,12 @@ def _train(
     display: Display,
     check: Check,
 ) -> None:
-    recipe, train, checkpoint = plan.recipe, plan.recipe.train, _checkpoint_to_resume(folder)
+    recipe, checkpoint = plan.recipe, _checkpoint_to_resume(folder)
     reference = Reference(plan, manifest, folder.path) if isinstance(recipe.method, Dpo) else None
     tokens = sizes[MICRO_BATCH]
     if checkpoint and reference and not reference.complete:
         _complete_reference(plan, reference, tokens, check)
-    source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
-    with reusing_memory():  # A block of its own, which hands back what only loading needed.
-        policy, masters = load_policy(source, plan.hardware, plan.longest_sequence, train.seed)
-        learner = Learner(
-            policy,
-            masters,
-            recipe.optimizer,
-            tokens,
-            train.seed,
-            sizes[CHECKPOINTING],
-            recipe.model.router_loss,
-        )
-    scorer = Scorer(policy, tokens, check)
-    trainer: Trainer
-    if isinstance(plan, OnlinePlan):
-        trainer = OnlineTrainer(
-            plan, learner, LocalSampler(policy, sizes[SLOTS], tokens, check), check
-        )
-    else:
-        trainer = OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
+    trainer = build_trainer(plan, sizes, checkpoint, reference, check)
     chosen = {key: sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
     choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
     resolved, step = stored_form(with_settings(recipe, sizes)), checkpoint.step if checkpoint else 0
@@ -105,7 +81,7 @@ def _train(
         reusing_memory(),
     ):
         if reference:
-            reference.fill(scorer)
+            reference.fill(Scorer(trainer.learner.policy, tokens, check))
         Loop(plan, trainer, folder, display, trackers, check, checkpoint).run()
 
 

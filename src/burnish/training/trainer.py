@@ -1,6 +1,8 @@
 """What the loop needs from a method."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from burnish.learner import Learner
@@ -17,7 +19,15 @@ class StepResult:
 class Trainer(Protocol):
     learner: Learner
 
-    def step(self, step: int, cursor: int) -> StepResult:
-        """If this raises a `BurnishError`, the learner is as it was before the step."""
+    @property
+    def updates_applied(self) -> int:
+        """To any of its models. If a step raises and this has not changed, nothing has."""
+
+    def step(self, step: int, cursor: int) -> StepResult: ...
 
     def evaluate(self, role: Role, step: int) -> dict[str, float]: ...
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write all its tensors but the policy's weights, and return the rest of its state."""
+
+    def load(self, folder: Path, state: Mapping[str, Any]) -> None: ...

@@ -29,6 +29,9 @@ class Backend:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """A step may come twice, with other keys the second time."""
 
+    def log_histogram(self, step: int, name: str, edges: list[int], counts: list[int]) -> None:
+        """A bin holds the values above its lower edge, up to and with its upper one."""
+
     def copy_records(self, files: Mapping[str, bytes]) -> None:
         """The run's records, as of a checkpoint or of its end."""
 
@@ -56,6 +59,13 @@ class TensorBoard(Backend):
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
+
+    def log_histogram(self, step: int, name: str, edges: list[int], counts: list[int]) -> None:
+        bins = list(zip(edges[1:], counts, strict=True))
+        count, total, squares = (sum(n * edge**power for edge, n in bins) for power in range(3))
+        self._writer.add_histogram_raw(
+            name, edges[0], edges[-1], count, total, squares, edges[1:], counts, step
+        )
 
     def close(self) -> None:
         self._writer.close()
@@ -85,6 +95,11 @@ class Trackio(Backend):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step)
+
+    def log_histogram(self, step: int, name: str, edges: list[int], counts: list[int]) -> None:
+        from trackio import Histogram
+
+        self._run.log({name: Histogram(np_histogram=(counts, edges))}, step=step)
 
     def send_model(self, folder: Path) -> None:
         self._run.log_artifact(folder, name=_artifact_name(self._name), type="model")
@@ -122,6 +137,12 @@ class WeightsAndBiases(Backend):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log(dict(metrics), step=step)
+
+    def log_histogram(self, step: int, name: str, edges: list[int], counts: list[int]) -> None:
+        from wandb import Histogram
+
+        histogram: Any = counts, edges
+        self._run.log({name: Histogram(np_histogram=histogram)}, step=step)
 
     def send_model(self, folder: Path) -> None:
         self._run.log_artifact(str(folder), name=_artifact_name(self._name), type="model")

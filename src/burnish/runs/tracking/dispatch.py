@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -91,6 +92,8 @@ class Trackers:
             }
             step = int(numbers.pop("step"))
             self._send(lambda backend: backend.log(step, numbers))
+            for name in (key for key, value in line.items() if isinstance(value, Mapping)):
+                self._send(methodcaller("log_histogram", step, name, **line[name]))
 
     def checkpointed(self) -> None:
         if time.monotonic() - self._last_copy > _SECONDS_BETWEEN_COPIES:

@@ -1,0 +1,51 @@
+"""What each RL method teaches: python -m benchmarks.accuracy [NAME ...]
+
+Runs are kept in build/accuracy, so the same command resumes them, or only prints the table again.
+"""
+
+import sys
+
+import burnish
+from burnish.evaluation.intervals import Estimate
+from burnish.runs.outcome import held_out_scores
+
+FOLDER = "build/accuracy"
+RUNS = {
+    "grpo": ["quickstart"],
+    "dapo": ["quickstart", "method.name=dapo", "train.steps=30"],
+    "gspo": ["quickstart", "method.name=gspo", "method.updates=2"],
+    "rloo": ["quickstart", "method.name=rloo"],
+    "reinforce": ["quickstart", "method.name=reinforce"],
+    "ppo": ["quickstart", "method.name=ppo", "method.critic.warmup_steps=3"],
+    "distill": [
+        *("quickstart", "method.name=distill", "method.task_reward=false"),
+        f"method.teacher={FOLDER}/grpo",
+    ],
+    "shapes": ["shapes"],
+    "calculator": ["calculator"],
+}
+
+
+def row(name: str) -> str:
+    if name == "distill":
+        row("grpo")
+    recipe, *overrides = RUNS[name]
+    lines = burnish.train(recipe, [*overrides, f"output={FOLDER}/{name}"]).metrics
+    scores = held_out_scores(lines)
+    before, after = (Estimate.from_metrics(own, "accuracy") for own in scores[:2])
+    assert before and after
+    cells = [f"{e.value:.1%} [{100 * e.low:.1f}, {100 * e.high:.1f}]" for e in (before, after)]
+    gain, seconds = 100 * (after.value - before.value), sum(line["seconds"] for line in lines)
+    return f"| `{name}` | {' | '.join(cells)} | {gain:+.1f} | {len(lines)} | {seconds:.0f} |"
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(RUNS):
+        sys.exit(f"No run {min(unknown)!r}. Choose from: {', '.join(RUNS)}.")
+    rows = [row(name) for name in names or RUNS]
+    print("| Run | Before | After | Gain, points | Steps | Seconds in steps |")
+    print("|---|---|---|---|---|---|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,100 @@
+"""One episode of several turns, kept both as a chat and as the tokens that the model reads."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from burnish.batch import Episode, TokenSequence
+from burnish.data import Encoder, Problem
+from burnish.data.examples import with_system
+from burnish.data.records import BadRow
+from burnish.data.rendering import Passage
+from burnish.evaluation.transcripts import Ending, Transcript, spoken
+from burnish.sampling import Response
+from burnish.templates import Message
+from burnish.templates.tool_calls import CallFormat, reply_message
+
+
+class Dialogue:
+    """Sampled ids are never tokenised again: what the environment says is appended to them.
+
+    Where the template would not write the longer chat as a continuation, such as when it drops
+    earlier reasoning, the model goes on from the template's own text, in a new sequence.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        problem: Problem,
+        messages: list[Message],
+        tools: Any,
+        calls: CallFormat | None,
+    ) -> None:
+        self._encoder, self._problem, self._tools, self._calls = encoder, problem, tools, calls
+        self._opening = with_system(messages, problem.system)
+        self._finished: list[TokenSequence] = []
+        self.messages: list[Message] = []
+        """Those after the opening."""
+        self.turns: list[Response] = []
+        self.spent = 0
+        """Tokens added since the opening."""
+        self._text, tokens, images = encoder.prompt(self._opening, tools, images=problem.images)
+        self.sequence = TokenSequence(tokens, (False,) * len(tokens), images)
+
+    def add_turn(self, response: Response) -> None:
+        assert self._encoder.template is not None
+        text = self._encoder.tokenizer.decode(spoken(response))
+        if self._calls and response.stop_reason == "stop":
+            earlier = sum(len(message.get("tool_calls", ())) for message in self.messages)
+            self.messages.append(self._calls.read(self._text, text, self._tools, earlier))
+        else:
+            reply = self._encoder.template.markers.split(self._text, text)
+            self.messages.append(reply_message(*reply))
+        self.turns.append(response)
+        self._extend(response.tokens, trained=True)
+
+    def add_observation(self, messages: Sequence[Message], stop_ids: frozenset[int]) -> None:
+        """Raises `BadRow` or `TemplateRefusal` if the template cannot write it."""
+        reply = self.messages[-1]
+        self.messages += messages
+        chat = [*self._opening, *self.messages]
+        text, tokens, images = self._encoder.prompt(chat, self._tools, images=self._problem.images)
+        if (bridge := self._bridge(text, reply, stop_ids)) is not None:
+            self._extend(bridge, trained=False)
+        else:
+            self.spent += max(0, len(tokens) - len(self.sequence.tokens))
+            self._finished.append(self.sequence)
+            self.sequence = TokenSequence(tokens, (False,) * len(tokens), images)
+        self._text = text
+
+    def transcript(self, ending: Ending, reward: float) -> Transcript:
+        sequences = tuple(s for s in (*self._finished, self.sequence) if s.targets)
+        last = spoken(self.turns[-1]) if self.turns else ()
+        text = self._encoder.tokenizer.decode(last, skip_special_tokens=True)
+        return Transcript(
+            self._problem, Episode(sequences), self.turns, text, ending, self.messages, reward
+        )
+
+    def _bridge(self, text: str, reply: Message, stop_ids: frozenset[int]) -> list[int] | None:
+        """What the template writes after the token at which the model stopped."""
+        if not text.startswith(self._text):
+            return None
+        decode, rest = self._encoder.tokenizer.decode, text[len(self._text) :]
+        *written, stop = self.turns[-1].tokens
+        stops = re.compile("|".join(re.escape(decode([token])) for token in sorted(stop_ids)))
+        spelled_out = len(stops.findall(decode(written)))
+        ends = list(stops.finditer(rest))[spelled_out:]
+        if not ends or reply.get("thinking", "") not in rest[: ends[0].start()]:
+            return None
+        # With the stop token in front, so that no tokenizer takes it for the start of a text.
+        (tokens,) = self._encoder.encode([Passage(rest[ends[0].start() :], [])], close=False)
+        if isinstance(tokens, BadRow):
+            raise tokens
+        return tokens.ids[1:] if tokens.ids[0] == stop else None
+
+    def _extend(self, tokens: Sequence[int], trained: bool) -> None:
+        own = self.sequence
+        flags = own.trained + (trained,) * len(tokens)
+        self.sequence = replace(own, tokens=(*own.tokens, *tokens), trained=flags)
+        self.spent += len(tokens)

@@ -1,0 +1,144 @@
+"""Play episodes in an environment. They take their turns together, so sampling stays batched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from burnish.batch import Episode, TokenSequence
+from burnish.calling import CallError, Failure
+from burnish.data import Encoder, Problem
+from burnish.data.records import BadRow
+from burnish.errors import InputError
+from burnish.evaluation.dialogue import Dialogue
+from burnish.evaluation.transcripts import Ending, Seeded, Transcript
+from burnish.rewards.environments import Environment, Reaction
+from burnish.sampling import Request, Response, Sample, SamplingSettings
+from burnish.seeds import derive_seed
+from burnish.templates import TemplateRefusal
+from burnish.templates.tool_calls import CallFormat
+
+
+@dataclass
+class _Play:
+    problem: Problem
+    seed: int
+    instance: Any = None
+    dialogue: Dialogue = None  # type: ignore[assignment]
+    """Only a play that failed to open has none."""
+    reward: float = 0.0
+    ending: Ending | None = None
+    failure: Failure | None = None
+
+    def fail(self, failure: Failure) -> None:
+        self.ending, self.failure = "failure", failure
+
+    def transcript(self) -> Transcript:
+        if self.dialogue is None:
+            return Transcript(self.problem, Episode(()), (), "", "failure")
+        return self.dialogue.transcript(self.ending or "turns", self.reward)
+
+
+class Player:
+    def __init__(self, environment: Environment, encoder: Encoder, max_length: int) -> None:
+        if encoder.template is None:
+            raise InputError("environment: turns need a chat template. Set model.chat_template.")
+        self.environment, self._template = environment, encoder.template
+        self._encoder, self._max_length = encoder, max_length
+
+    def opening(self, problem: Problem) -> TokenSequence:
+        """What the model would first read. It also shows whether the environment starts at all."""
+        (play,) = self._open([(0, problem)], 1)
+        self.environment.release([play.instance])
+        if play.failure:
+            self.environment.account([play.failure], 1)
+        return play.dialogue.sequence
+
+    def play(
+        self, problems: Seeded, count: int, sample: Sample, settings: SamplingSettings
+    ) -> list[Transcript]:
+        plays = self._open(problems, count)
+        try:
+            for turn in range(self.environment.settings.max_turns):
+                if running := [play for play in plays if not play.ending]:
+                    self._speak(running, turn, sample, settings)
+                    self._listen([play for play in running if not play.ending], turn, settings)
+        finally:
+            self.environment.release([play.instance for play in plays])
+        self.environment.account([play.failure for play in plays if play.failure], len(plays))
+        return [play.transcript() for play in plays]
+
+    def _open(self, problems: Seeded, count: int) -> list[_Play]:
+        plays = [_Play(p, derive_seed(seed, i)) for seed, p in problems for i in range(count)]
+        openings = self.environment.reset([start for start in problems for _ in range(count)])
+        for play, opening in zip(plays, openings, strict=True):
+            if isinstance(opening, Failure):
+                play.fail(opening)
+                continue
+            play.instance, messages, tools = opening
+            calls = self._call_format if tools else None
+            try:
+                play.dialogue = Dialogue(self._encoder, play.problem, messages, tools, calls)
+                if self._room(play) < 1:
+                    raise BadRow("it leaves no room for a reply within train.max_length")
+            except (BadRow, TemplateRefusal) as cause:
+                play.fail(Failure(CallError(f"opened a chat that cannot be used: {cause}")))
+        return plays
+
+    def _speak(
+        self, plays: Sequence[_Play], turn: int, sample: Sample, settings: SamplingSettings
+    ) -> None:
+        requests = [
+            Request(read.tokens, tuple(derive_seed(p.seed, turn) for p in alike), read.images)
+            for read, alike in groupby(plays, key=lambda play: play.dialogue.sequence)
+        ]
+        limit = min(settings.max_new_tokens, max(map(self._room, plays)))
+        groups = sample(requests, replace(settings, max_new_tokens=limit))
+        for play, response in zip(plays, (r for group in groups for r in group), strict=True):
+            play.dialogue.add_turn(response := _within(response, self._room(play)))
+            play.ending = "length" if response.stop_reason == "length" else None
+
+    def _listen(self, plays: Sequence[_Play], turn: int, settings: SamplingSettings) -> None:
+        turns = [(play.instance, play.dialogue.messages[-1]) for play in plays]
+        for play, reaction in zip(plays, self.environment.step(turns), strict=True):
+            if isinstance(reaction, Failure):
+                play.fail(reaction)
+                continue
+            play.reward += reaction.reward
+            if reaction.done:
+                play.ending = "stop"
+            elif turn + 1 < self.environment.settings.max_turns:
+                self._observe(play, reaction, settings)
+
+    def _observe(self, play: _Play, reaction: Reaction, settings: SamplingSettings) -> None:
+        try:
+            play.dialogue.add_observation(reaction.messages, settings.stop_ids)
+            play.ending = "length" if self._room(play) < 1 else None
+        except (BadRow, TemplateRefusal) as cause:
+            play.fail(Failure(CallError(f"continued a chat that cannot be used: {cause}")))
+
+    def _room(self, play: _Play) -> int:
+        budget, dialogue = int(self.environment.settings.max_tokens), play.dialogue
+        return min(budget - dialogue.spent, self._max_length - len(dialogue.sequence.tokens))
+
+    @cached_property
+    def _call_format(self) -> CallFormat:
+        try:
+            return CallFormat.of(self._template)
+        except TemplateRefusal as cause:
+            raise InputError(
+                f"environment: it has tools, but {cause}. Set model.chat_template to one that "
+                "does, such as chatml."
+            ) from None
+
+
+def _within(response: Response, room: int) -> Response:
+    """A longer response begins with the one that a lower limit would have given."""
+    if (length := len(response.tokens)) <= room:
+        return response
+    entropy = response.entropy and response.entropy * room / length
+    tokens, logprobs = response.tokens[:room], response.logprobs[:room]
+    return replace(
+        response, tokens=tokens, logprobs=logprobs, stop_reason="length", entropy=entropy
+    )

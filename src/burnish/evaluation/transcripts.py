@@ -1,0 +1,62 @@
+"""What the model did with a problem, before any reward has judged it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from burnish.batch import Episode
+from burnish.data import Problem
+from burnish.sampling import Request, Response, Sample, SamplingSettings
+from burnish.seeds import derive_seed
+from burnish.templates import Message
+
+Seeded = Sequence[tuple[int, Problem]]
+"""Problems, each with the seed of its group."""
+Ending = Literal["stop", "length", "turns", "failure"]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    problem: Problem
+    episode: Episode
+    """Its targets are the tokens of `turns`, as they were sampled."""
+    turns: Sequence[Response]
+    text: str
+    """The last reply."""
+    ending: Ending
+    messages: Sequence[Message] = ()
+    reward: float | None = None
+    """Like `messages`, from an environment."""
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(token for turn in self.turns for token in turn.tokens)
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for turn in self.turns for logprob in turn.logprobs]
+
+
+def respond(
+    tokenizer: Any, problems: Seeded, count: int, sample: Sample, settings: SamplingSettings
+) -> list[Transcript]:
+    """`count` single replies to each problem."""
+    requests = [
+        Request(problem.tokens, tuple(derive_seed(seed, i) for i in range(count)), problem.images)
+        for seed, problem in problems
+    ]
+    return [
+        Transcript(
+            problem,
+            Episode.from_response(problem.tokens, response.tokens, problem.images),
+            [response],
+            tokenizer.decode(spoken(response), skip_special_tokens=True),
+            response.stop_reason,
+        )
+        for (_, problem), group in zip(problems, sample(requests, settings), strict=True)
+        for response in group
+    ]
+
+
+def spoken(response: Response) -> tuple[int, ...]:
+    return response.tokens[:-1] if response.stop_reason == "stop" else response.tokens

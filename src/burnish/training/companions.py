@@ -1,0 +1,219 @@
+"""Find and check what an RL recipe brings besides its policy, without loading any weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from burnish import user_code
+from burnish.calling import CallError, public_url
+from burnish.data import Encoded, Encoder, Part, Problem, load_examples
+from burnish.errors import InputError
+from burnish.evaluation.playing import Player
+from burnish.model import ModelSource, open_model, open_trained
+from burnish.model.configuring import context_length
+from burnish.objectives import SURROGATES, Estimator, Surrogate, estimator_of
+from burnish.recipe import Recipe
+from burnish.recipe.data import Data
+from burnish.recipe.methods import Distill, OnlineMethod, Ppo, Sft
+from burnish.recipe.model import Dropout, Lora, Model
+from burnish.rewards.environments import Environment
+from burnish.runs import check_starting_point
+from burnish.sampling.servers import Server, connect, is_url
+from burnish.training.plugins import users_estimator, users_loss
+
+_PROBED_TOKENS = 96
+_TOWER_GEOMETRY = ("image_size", "patch_size", "spatial_merge_size")
+
+
+@dataclass(frozen=True)
+class Companions:
+    estimator: Estimator
+    surrogate: Surrogate
+    critic: ModelSource | None
+    teacher: ModelSource | Server | None
+    pretraining: Part[Encoded] | None
+    player: Player | None
+    fingerprints: Mapping[str, str]
+    """By recipe key. A run may not resume if one has changed."""
+
+    def close(self) -> None:
+        if isinstance(self.teacher, Server):
+            self.teacher.close()
+        if self.player:
+            self.player.environment.close()
+
+
+def open_companions(
+    recipe: Recipe, method: OnlineMethod, policy: ModelSource, check: Callable[[], None]
+) -> Companions:
+    """`recipe` has its lengths settled."""
+    found: dict[str, str] = {}
+    estimator, surrogate = estimator_of(method), SURROGATES.get(str(method.loss))
+    critic = teacher = pretraining = player = None
+    if method.advantage:
+        code = user_code.load(method.advantage, "method.advantage")
+        estimator, found["method.advantage"] = users_estimator(code, method), code.fingerprint
+    if surrogate is None:
+        code = user_code.load(method.loss, "method.loss")
+        surrogate, found["method.loss"] = users_loss(code, method), code.fingerprint
+    if method.pretrain:
+        pretraining = _pretraining(recipe, Data(train=method.pretrain.data), policy, check)
+        found["method.pretrain.data"] = pretraining.fingerprint
+    if recipe.environment:
+        encoder = Encoder.of(policy, recipe.data.system_prompt)
+        player = Player(
+            Environment(recipe.environment, check), encoder, int(recipe.train.max_length)
+        )
+        found["environment"] = player.environment.fingerprint
+    if isinstance(method, Ppo):
+        critic = _seeing_alike(_critic(method.critic.model, recipe.model, policy), policy)
+    if isinstance(method, Distill):
+        teacher = _teacher(method.teacher, recipe, policy)
+        found["method.teacher"] = (
+            teacher.model if isinstance(teacher, Server) else teacher.fingerprint()
+        )
+    return Companions(estimator, surrogate, critic, teacher, pretraining, player, found)
+
+
+def check_companions(
+    companions: Companions, policy: ModelSource, longest: int, problems: Part[Problem]
+) -> None:
+    """Refuse a critic or a teacher that could not read every episode."""
+    readers = {"method.critic.model": companions.critic, "method.teacher": companions.teacher}
+    for key, model in ((key, model) for key, model in readers.items() if model is not None):
+        _check_images(key, model, policy, problems)
+        if isinstance(model, Server):  # It counts the one token that it is asked to write.
+            context = model.context and model.context - 1
+        else:
+            context = context_length(model.config)
+        if context and context < longest:
+            raise InputError(
+                f"{key}: it reads at most {context} tokens, but an episode may have {longest}. "
+                f"Set train.max_length to {context} or less."
+            )
+
+
+def _check_images(
+    key: str, model: ModelSource | Server, policy: ModelSource, problems: Part[Problem]
+) -> None:
+    images = (image for problem in problems for image in problem.images)
+    if policy.processor is None or (image := next(images, None)) is None:
+        return
+    if isinstance(model, Server) or model.processor is None:
+        raise InputError(f"{key}: the data has images, so it must be a local vision model.")
+    if model.processor.text_for(picture := image.open()) != policy.processor.text_for(picture):
+        raise InputError(
+            f"{key}: it makes other tokens of an image than the policy does. Choose a model with "
+            "the same processor."
+        )
+
+
+def _seeing_alike(model: ModelSource, policy: ModelSource) -> ModelSource:
+    """A tower that takes the same pixels is given them, with the recipe's processor settings."""
+
+    def geometry(source: ModelSource) -> list[Any]:
+        tower = getattr(source.config, "vision_config", None)
+        return [source.config.model_type, *(getattr(tower, key, None) for key in _TOWER_GEOMETRY)]
+
+    if model.processor is None or geometry(model) != geometry(policy):
+        return model
+    return replace(model, tokens=replace(model.tokens, processor=policy.processor))
+
+
+def _pretraining(
+    recipe: Recipe, data: Data, policy: ModelSource, check: Callable[[], None]
+) -> Part[Encoded]:
+    data = data.model_copy(update={"eval": None, "skip_bad_rows": recipe.data.skip_bad_rows})
+    everything, length = Sft(name="sft", train_on="everything"), int(recipe.train.max_length)
+    with _renaming("data.train", "method.pretrain.data"):
+        return load_examples(data, everything, Encoder.of(policy), length, check)["train"]
+
+
+def _critic(name: str | None, asked: Model, policy: ModelSource) -> ModelSource:
+    """It is trained as the policy is: all of its weights, or an adapter of the same kind."""
+    lora = policy.settings.lora
+    if lora:
+        targets = [target for target in lora.target_modules if not target.endswith("lm_head")]
+        lora = lora.model_copy(update={"target_modules": targets or Lora().target_modules})
+    with _renaming("model.name", "method.critic.model"):
+        if name is None:
+            # An adapter that writes text is of no use under another head, so its base serves.
+            own = {
+                "name": policy.base.name,
+                "revision": None,
+                "tokenizer": asked.tokenizer or (policy.adapter and policy.adapter.name),
+                "quantization": policy.settings.quantization if lora else "auto",
+                "lora": lora,
+                "dropout": Dropout(),
+                "router_loss": 0.0,
+            }
+            settings = policy.settings.model_copy(update=own)
+            return open_model(settings, policy.base.commit, scalar=True)
+        check_starting_point(Path(name).expanduser())
+        stored = open_trained(name, trust_remote_code=asked.trust_remote_code)
+        _check_vocabulary(stored, policy, "model.name")
+        if stored.vocabulary < policy.vocabulary:
+            raise InputError(f"model.name: {name} has embeddings for fewer tokens than the policy.")
+        lora = Lora() if lora and stored.adapter else lora
+        settings = Model(name=name, lora=lora, trust_remote_code=asked.trust_remote_code)
+        return open_model(settings, scalar=True)
+
+
+def _teacher(name: str, recipe: Recipe, student: ModelSource) -> ModelSource | Server:
+    if is_url(name):
+        return _remote_teacher(name, student)
+    with _renaming("model.name", "method.teacher"):
+        check_starting_point(Path(name).expanduser())
+        teacher = open_trained(name, trust_remote_code=recipe.model.trust_remote_code)
+    if teacher.scalar:
+        raise InputError(f"method.teacher: {name} is a reward model. Give it as a reward instead.")
+    _check_vocabulary(teacher, student, "method.teacher")
+    return _seeing_alike(teacher, student)
+
+
+def _remote_teacher(url: str, student: ModelSource) -> Server:
+    """A server does not list its vocabulary, so it is asked to read a sample of the student's."""
+    tokenizer = student.tokenizer
+    spread = range(0, len(tokenizer), max(1, len(tokenizer) // _PROBED_TOKENS))
+    text = tokenizer.decode([*sorted({*student.tokens.framing, *student.tokens.stop_ids}), *spread])
+    own = tokenizer.encode(text, add_special_tokens=False)
+    try:
+        server = connect(url)
+        theirs = server.tokenize(text)
+        if theirs[-len(own) :] != own:
+            server.close()
+            raise InputError(
+                _another_vocabulary(
+                    "method.teacher", server.model, "it splits a sample of text into other ids"
+                )
+            )
+        server.logprobs(own[:2], 1)
+    except CallError as error:
+        raise InputError(f"method.teacher: {public_url(url)} {error}.") from None
+    return server
+
+
+def _check_vocabulary(other: ModelSource, policy: ModelSource, key: str) -> None:
+    """It may know more tokens, but each of the policy's must have the same id there."""
+    theirs, ours = other.tokenizer.get_vocab(), policy.tokenizer.get_vocab()
+    if differing := [token for token, index in ours.items() if theirs.get(token) != index]:
+        first = min(differing, key=ours.__getitem__)
+        cause = f"{len(differing)} tokens, such as {first!r}, have other ids or none"
+        raise InputError(_another_vocabulary(key, other.settings.name, cause))
+
+
+def _another_vocabulary(key: str, name: Any, cause: str) -> str:
+    return (
+        f"{key}: {name} has another vocabulary than the policy: {cause}. "
+        "It reads the policy's token ids, so choose a model with the same tokenizer."
+    )
+
+
+@contextmanager
+def _renaming(key: str, actual: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace(key, actual)) from None

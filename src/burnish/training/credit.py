@@ -1,0 +1,122 @@
+"""From a rollout's scores to an advantage for each sampled token."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import compress
+
+from torch import Tensor
+
+from burnish.evaluation.responses import outcomes_of
+from burnish.learner import Learner
+from burnish.objectives import (
+    Experience,
+    RunningMoments,
+    adapted_coefficient,
+    kl_estimate,
+    teacher_terms,
+    whitened,
+)
+from burnish.recipe.methods import Distill
+from burnish.training.critic import Critic
+from burnish.training.lessons import Lessons, joined
+from burnish.training.plan import OnlinePlan
+from burnish.training.rollout import Rollout
+from burnish.training.stopwatch import Stopwatch
+from burnish.training.teaching import Teacher
+
+
+@dataclass(frozen=True)
+class Running:
+    """What one step hands on to the next, besides weights."""
+
+    kl_coef: float = 0.0
+    rewards: RunningMoments = RunningMoments()  # noqa: RUF009 (it is frozen)
+
+
+@dataclass(frozen=True)
+class Credit:
+    lessons: Lessons
+    experience: Experience
+    columns: dict[str, Tensor]
+    """[tokens] each: `advantage`, and whatever else the policy's loss reads."""
+    metrics: dict[str, float]
+    running: Running
+    """For the next step."""
+
+
+@dataclass(frozen=True)
+class Assessor:
+    plan: OnlinePlan
+    learner: Learner
+    check: Callable[[], None]
+    starting_weights: Mapping[str, Tensor] | None = None
+    """The trainable ones. The reference is the policy with these put back."""
+    critic: Critic | None = None
+    teacher: Teacher | None = None
+
+    def assess(self, step: int, rollout: Rollout, running: Running, clock: Stopwatch) -> Credit:
+        """The critic learns on the way, since its first update yields the values."""
+        method = self.plan.method
+        metrics: dict[str, float] = {}
+        scores, taught = self._ask_teacher(rollout, clock)
+        lessons = Lessons.of(rollout, ~scores.isnan(), self.plan)
+        scores, running = self._shaped(scores, running)
+        columns = {"sampler_logprob": lessons.sampler_logprobs}
+        penalties: Tensor | float = 0.0
+        if method.kl:
+            with clock.timing("reference"):
+                columns["reference_logprob"] = reference = self._reference(lessons)
+            kl = kl_estimate(lessons.sampler_logprobs, reference, method.kl.formula)
+            penalties = running.kl_coef * kl if method.kl.where == "reward" else 0.0
+            metrics |= {"kl": kl.mean().item(), "kl_coef": running.kl_coef}
+            if math.isfinite(metrics["kl"]):
+                measured = running.kl_coef, metrics["kl"], len(lessons.episodes)
+                running = replace(running, kl_coef=adapted_coefficient(*measured, method.kl))
+        experience = Experience.of(scores, rollout.lengths, penalties)
+        if self.critic:
+            with clock.timing("critic"):
+                values, own = self.critic.learn(step, lessons, experience)
+            experience, metrics = replace(experience, values=values), metrics | own
+        advantages = experience.per_token(self.plan.companions.estimator(experience, method))
+        if isinstance(method, Distill):
+            divergence, advice = teacher_terms(lessons.sampler_logprobs, taught, method)
+            advantages = advantages + method.coef * advice
+            metrics["teacher_divergence"] = divergence.mean().item()
+            metrics["teacher_failures"] = int(scores.isnan().sum() - rollout.scores.isnan().sum())
+        columns["advantage"] = self._finished(advantages)
+        return Credit(lessons, experience, columns, metrics, running)
+
+    def _ask_teacher(self, rollout: Rollout, clock: Stopwatch) -> tuple[Tensor, Tensor]:
+        """The scores, less those of episodes that the teacher failed on; its log-probabilities."""
+        if self.teacher is None:
+            return rollout.scores, joined([])
+        scores, scored = rollout.scores.clone(), ~rollout.scores.isnan()
+        episodes = [outcome.transcript.episode for outcome in outcomes_of(rollout.groups)]
+        with clock.timing("teacher"):
+            answers = self.teacher(list(compress(episodes, scored.flatten())))
+        scores[scored] += scores.new_tensor([math.nan if a is None else 0.0 for a in answers])
+        return scores, joined([answer for answer in answers if answer is not None])
+
+    def _shaped(self, scores: Tensor, running: Running) -> tuple[Tensor, Running]:
+        method = self.plan.method
+        if method.reward_norm != "none":
+            running = replace(running, rewards=running.rewards.including(scores))
+            scores = running.rewards.normalise(scores, centre=method.reward_norm == "standardize")
+        return _within(scores, method.reward_clip), running
+
+    def _reference(self, lessons: Lessons) -> Tensor:
+        if self.learner.weight_version == 0:  # The policy is still its own reference.
+            return lessons.sampler_logprobs
+        assert self.starting_weights is not None
+        temperature = self.plan.sampling.scoring_temperature
+        with self.learner.borrowing(self.starting_weights):
+            return joined(self.learner.score(lessons.episodes, temperature, self.check))
+
+    def _finished(self, advantages: Tensor) -> Tensor:
+        method = self.plan.method
+        return _within(whitened(advantages) if method.whiten else advantages, method.advantage_clip)
+
+
+def _within(values: Tensor, limit: float | None) -> Tensor:
+    return values if limit is None else values.clamp(-limit, limit)

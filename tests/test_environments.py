@@ -1,0 +1,262 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import burnish
+from burnish.data import Problem
+from burnish.evaluation.playing import Player
+from burnish.learner import Learner
+from burnish.recipe.interaction import Interaction
+from burnish.rewards.environments import Environment
+from burnish.rewards.environments.calculator import Calculator
+from burnish.sampling import Response, SamplingSettings
+from burnish.templates.tool_calls import CallFormat
+from burnish.training.online import OnlineTrainer
+from tests import texts, tiny
+from tests.running import interrupt_at, lines, outcome
+from tests.servers import StandInEngine
+from tests.test_rendering import TEMPLATES
+
+TOOLS = [{"type": "function", "function": Calculator.tools[0]}]
+CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "6 * 7"}}</tool_call>'
+GAMES = '''
+import random
+
+class Echo:
+    """Two turns, each paid by its share of digits."""
+
+    def __init__(self, turns=2, fails=()):
+        self.left, self.fails = turns, fails
+
+    def reset(self, messages, row, seed):
+        self.chance, self.row = random.Random(seed), row
+        return f"{row['prompt']}, {self.chance.randrange(100)}"
+
+    def step(self, reply):
+        if self.row.get("answer") in self.fails:
+            raise OSError("no luck")
+        self.left -= 1
+        text = reply["content"]
+        share = sum(map(str.isdigit, text)) / max(1, len(text))
+        return f"again {self.chance.randrange(100)}", share / 2, self.left == 0
+
+class Async(Echo):
+    async def step(self, reply):
+        return Echo.step(self, reply)
+
+class Terse(Echo):
+    def step(self, reply):
+        return "more"
+
+class NoStep:
+    def reset(self, messages, row, seed): ...
+'''
+
+
+def encoder_of(name):
+    return texts.encoder(name if name == "chatml" else (TEMPLATES / f"{name}.jinja").read_text())
+
+
+def play(encoder, replies, environment="calculator", max_length=4096, **settings):
+    """One episode, in which the model says these things, letter by letter where it can."""
+    tokenizer, prompts, replies = encoder.tokenizer, [], iter(replies)
+    stop = encoder.template.end_of_turn
+
+    def sample(requests, sampling):
+        prompts.append(requests[0].prompt)
+        pieces = re.findall(r"<\|\w+\|>|.", next(replies), re.DOTALL)
+        ids = (*(i for p in pieces for i in tokenizer.encode(p, add_special_tokens=False)), stop)
+        return [[Response(ids, (0.0,) * len(ids), "stop", 0)]]
+
+    settings = Interaction(name=environment, **{"max_tokens": 2000} | settings)
+    problem = Problem("What is 6 * 7?", (), "42", {}, "line 1")
+    player = Player(Environment(settings), encoder, max_length)
+    (transcript,) = player.play([(0, problem)], 1, sample, SamplingSettings(999, frozenset([stop])))
+    return transcript, prompts
+
+
+def trained_in(transcript, encoder):
+    marked = [texts.marked(sequence, encoder) for sequence in transcript.episode.sequences]
+    return [re.findall("⟦(.*?)⟧", text, re.DOTALL) for text in marked]
+
+
+@pytest.mark.parametrize("name", ["chatml", "qwen2_5", "qwen3_instruct_2507"])
+def test_a_tool_call_goes_through_the_template_and_only_replies_are_trained(name):
+    encoder, said = encoder_of(name), ["In blue: " + CALL, "It is 42."]
+    transcript, prompts = play(encoder, said)
+    call, result, answer = transcript.messages
+    assert (call["content"], result["content"], transcript.text) == ("In blue:", "42", said[1])
+    assert trained_in(transcript, encoder) == [[reply + "<|im_end|>" for reply in said]]
+    chat = [{"role": "user", "content": "What is 6 * 7?"}, call, result]
+    rendered = encoder.template.render(chat, TOOLS, prompt=True)
+    after_call = encoder.tokenizer.decode(prompts[1]).partition(CALL)[2]
+    assert after_call == rendered.rpartition("</tool_call>")[2]
+    # Tokenised again, " blue" would become one token.
+    assert prompts[1][len(prompts[0]) :][: len(said[0])] == transcript.tokens[: len(said[0])]
+    assert (transcript.ending, answer["content"]) == ("stop", said[1])
+
+
+class Nagging:
+    def reset(self, messages, row, seed): ...
+
+    def step(self, reply):
+        return "Sure?", 1.0, False
+
+
+def test_a_template_that_drops_reasoning_gives_a_sequence_for_each_turn():
+    encoder, said = encoder_of("qwen3"), [f"<think>\nr{n}\n</think>\n\nOak" for n in (1, 2)]
+    transcript, prompts = play(encoder, said, Nagging, max_turns=2)
+    assert trained_in(transcript, encoder) == [[reply + "<|im_end|>"] for reply in said]
+    assert "r1" not in encoder.tokenizer.decode(prompts[1])
+    assert (transcript.ending, transcript.reward) == ("turns", 2.0)
+
+
+@given(st.integers(1, 90), st.integers(110, 200))
+def test_no_episode_passes_its_limits(budget, max_length):
+    settings = {"max_tokens": budget, "max_length": max_length, "max_turns": 50}
+    transcript, prompts = play(texts.ENCODER, ["A long reply"] * 50, Nagging, **settings)
+    (sequence,) = transcript.episode.sequences
+    assert sequence.targets[-1] < min(max_length, len(prompts[0]) + budget)
+    assert [sequence.tokens[index] for index in sequence.targets] == list(transcript.tokens)
+    assert transcript.ending == "length"
+
+
+FORMATS = ["chatml", "qwen3", "llama3_1", "mistral_large_4", "gptoss", "qwen3_5_think", "glm4moe"]
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "deepseekv3"])
+def test_calls_are_read_back_as_each_template_writes_them(name):
+    template = encoder_of(name).template
+    form, question = CallFormat.of(template), [{"role": "user", "content": "?"}]
+    function = {"name": "calculator", "arguments": {"expression": "42", "more": {"a": [1, "}"]}}}
+    count = 1 if name in ("llama3_1", "gptoss") else 2
+    calls = [{"id": f"call0000{n}", "type": "function", "function": function} for n in range(count)]
+    turn = template.turn(question, {"role": "assistant", "content": "", "tool_calls": calls}, TOOLS)
+    assert form.read(turn.prompt, turn.reply, TOOLS)["tool_calls"] == calls
+    assert "tool_calls" not in form.read("", 'Use {"name": "calculator", "arguments": {}} next.')
+
+
+def test_a_call_that_is_malformed_or_only_thought_about_is_text():
+    form = CallFormat.of(encoder_of("qwen3").template)
+    for text in (CALL.replace("}}", "}"), f"<think>{CALL}</think>No.", f"<think>{CALL}"):
+        assert "tool_calls" not in form.read("", text)
+
+
+FORMS = [CallFormat.of(encoder_of(name).template) for name in FORMATS]
+PIECES = ["<tool_call>", "{", "}", '"name"', ":", '"f"', ",", '"arguments"', "<function=f>", "1"]
+PIECES += ["<parameter=a>", "</parameter>", "to=functions.", "<think>", "</think>", "[TOOL_CALLS]["]
+
+
+@given(st.sampled_from(FORMS), st.lists(st.sampled_from(PIECES)).map("".join))
+def test_reading_never_fails(form, text):
+    for call in form.read("", text, TOOLS).get("tool_calls", ()):
+        assert isinstance(call["function"]["arguments"], dict)
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        ("-(2 + 3) * 4", "-20"),
+        ("0.1 + 0.2", "0.3"),
+        ("1 / 0", "Error"),
+        ("9 ** 9", "Error"),
+        (7, "Error"),
+    ],
+)
+def test_the_calculator(expression, result):
+    call = {"function": {"name": "calculator", "arguments": {"expression": expression}}}
+    (observation,), _, done = Calculator().step({"tool_calls": [call]})
+    assert observation.partition(":")[0] == result and not done
+
+
+@pytest.fixture
+def game(recipe, tmp_path):
+    """The model ends a turn every few tokens, and its template closes turns."""
+    Path("games.py").write_text(GAMES)
+    model = tiny.plain(tiny.save_model("model", "phi"))
+    model.lm_head.bias.data[tiny.EOS] += 3.5
+    model.save_pretrained("model")
+    tiny.tokenizer(tiny.TEMPLATE.replace("\n", "</s>")).save_pretrained("model")
+    return ["model.name=model", "reward=[]", "environment.name=games.py:Echo"]
+
+
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_a_game_is_learned_and_resumes_bit_for_bit(recipe, game, monkeypatch, method):
+    settings = [*game, "train.steps=14", "train.batch_size=4", "method.group_size=8"]
+    settings += [
+        f"method.name={method}",
+        "optimizer.lr=3e-3",
+        "data.eval=test.jsonl",
+        "eval.samples=8",
+    ]
+    settings += ["environment.max_tokens=40"]
+    first, *_, last = burnish.train(recipe, [*settings, "output=whole"]).metrics
+    assert last["eval_reward"] > first["eval_before_reward"] + 0.3
+    assert last["turns"] > 1.5 and last["sampler_gap"] < 1e-5
+    interrupt_at(monkeypatch, OnlineTrainer, "step", 6)
+    with pytest.raises(burnish.Interrupted):
+        burnish.train(recipe, settings)
+    burnish.train(recipe, settings)
+    assert outcome("run") == outcome("whole")
+
+
+def test_async_steps_and_a_recipes_rewards_join_in(recipe, game, monkeypatch):
+    game = [*game, "environment.max_tokens=40", "reward=[rewards.py:length]"]
+    Path("rewards.py").write_text(
+        "def length(completions, **_): return [len(c) for c in completions]"
+    )
+    trained, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *a: trained.extend(a[1]) or update(*a))
+    burnish.train(recipe, [*game, "output=plain"])
+    burnish.train(recipe, [*game, "environment.name=games.py:Async", "environment.concurrency=4"])
+    assert outcome("run") == outcome("plain")
+    for sample in lines("run/samples.jsonl"):
+        assert sample["reward"] == sample["rewards"]["environment"] + len(sample["messages"])
+    marked = [
+        texts.marked(e.sequences[0], texts.Encoder(tiny.tokenizer(), None, 0)) for e in trained
+    ]
+    assert any(re.search(r"⟧u:again \d+</s>a:⟦", text) for text in marked)
+
+
+def test_a_server_scores_only_the_turns(recipe, game):
+    settings = [*game, "environment.max_tokens=40", "method.name=distill", "train.steps=1"]
+    with StandInEngine("sglang", "model") as server:
+        (line,) = burnish.train(recipe, [*settings, f"method.teacher={server.url}"]).metrics
+    assert line["turns"] > 1 and abs(line["teacher_divergence"]) < 1e-5
+
+
+def test_failures_are_left_out_and_counted_and_stop_the_run_if_they_persist(recipe, game, caplog):
+    settings = [*game, "data.shuffle=false", "train.steps=5", "sampling.max_new_tokens=60"]
+    with pytest.raises(burnish.TrainingError, match=r"OSError at .*games\.py.*3 rollouts failed"):
+        burnish.train(recipe, [*settings, "environment.args.fails=[1, 4, 5, 6, 7, 8, 9]"])
+    first = lines("run/metrics.jsonl")[0]
+    assert first["environment_failures"] == first["unscored"] == 4
+    assert "4 of 8 episodes are left out" in caplog.text
+    assert [s["reward"] is None for s in lines("run/samples.jsonl")[:8]] == [False] * 4 + [True] * 4
+    assert json.loads(Path("run/checkpoints/step-4/state.json").read_text())["step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["environment=calculater"], "Did you mean 'calculator'"),
+        (["environment=calculator"], "reward: required"),
+        (["environment=calculator", "reward=math"], r"it has tools.*chatml"),
+        (["environment=games.py:NoStep"], r"needs a method step\(self, reply\)"),
+        (["environment=games.py:Terse"], r"must return \(observation, reward, done\)"),
+        (["environment.args.colour=1"], r"environment\.args.*colour"),
+        (["environment.max_tokens=512"], "leaves no room"),
+    ],
+)
+def test_a_wrong_environment_is_explained(recipe, game, settings, message):
+    with pytest.raises(burnish.InputError, match=message):
+        burnish.train(recipe, [*game, *settings])
+
+
+def test_plan_shows_what_the_model_will_read(recipe, game):
+    ((sequence,),) = burnish.plan(recipe, [*game, "data.shuffle=false"], samples=1).samples
+    assert re.fullmatch(r"<s>u:row 0, \d+</s>a:", sequence["pieces"][0]["text"])
