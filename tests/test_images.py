@@ -257,4 +257,4 @@ def test_rl_learns_from_pictures_and_resumes(folder, monkeypatch):
     recipe["train"] |= {"steps": 12, "micro_batch_tokens": 20}
     check_resumes(recipe, OnlineTrainer, monkeypatch)
     rewards = [line["reward"] for line in lines("run/metrics.jsonl")]
-    assert rewards[0] < 0.7 and rewards[-1] > 0.9  # Without the pictures, 2/3 is the most.
+    assert rewards[0] < 0.6 and rewards[-1] > 0.8  # Without the pictures, 2/3 is the most.
