@@ -35,16 +35,16 @@ def row(name: str) -> str:
     before, after = (Estimate.from_metrics(own, "accuracy") for own in scores[:2])
     assert before and after
     cells = [f"{e.value:.1%} [{100 * e.low:.1f}, {100 * e.high:.1f}]" for e in (before, after)]
-    gain, seconds = 100 * (after.value - before.value), sum(line["seconds"] for line in lines)
-    return f"| `{name}` | {' | '.join(cells)} | {gain:+.1f} | {len(lines)} | {seconds:.0f} |"
+    gain = 100 * (after.value - before.value)
+    return f"| `{name}` | {' | '.join(cells)} | {gain:+.1f} | {len(lines)} |"
 
 
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(RUNS):
         sys.exit(f"No run {min(unknown)!r}. Choose from: {', '.join(RUNS)}.")
     rows = [row(name) for name in names or RUNS]
-    print("| Run | Before | After | Gain, points | Steps | Seconds in steps |")
-    print("|---|---|---|---|---|---|", *rows, sep="\n")
+    print("| Run | Before | After | Gain, points | Steps |")
+    print("|---|---|---|---|---|", *rows, sep="\n")
 
 
 if __name__ == "__main__":
