@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes
-from burnish.errors import InputError
+from burnish.errors import InputError, NonFiniteError
 from burnish.learner.gradients import Gradients
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
@@ -23,6 +23,7 @@ from burnish.model import ModelSource, Policy, Scores
 from burnish.model.experts.balance import measuring_imbalance
 from burnish.model.loading import load_weights
 from burnish.model.process import release_memory, seeded
+from burnish.model.saving import save_policy
 from burnish.model.scoring import score_each
 from burnish.objectives import Objective, needs_of
 from burnish.recipe.schema import Optimizer
@@ -141,10 +142,11 @@ class Learner:
         while True:
             try:
                 self.gradients.zero()
-                update = self._add(term, scale, check)
-                if mixed_in:
-                    loss = self._add(mixed_in, scale, check, balancing=False).loss
-                    update = replace(update, loss=update.loss + loss, mixed_in=loss)
+                with self.policy.sharing_images():
+                    update = self._add(term, scale, check)
+                    if mixed_in:
+                        loss = self._add(mixed_in, scale, check, balancing=False).loss
+                        update = replace(update, loss=update.loss + loss, mixed_in=loss)
                 return replace(update, grad_norm=self.gradients.norm() / scale)
             except torch.OutOfMemoryError:
                 terms = filter(None, (term, mixed_in))
@@ -214,9 +216,13 @@ class Learner:
             for name, data in own.items():
                 parameters[name].data = data
 
-    def exact_weights(self) -> AbstractContextManager[Policy]:
-        """The policy with its masters in place of their rounded copies, to be saved."""
-        return self.borrowing(self.optimizer.masters)
+    def save_weights(self, source: ModelSource, folder: Path, exact: bool = True) -> None:
+        """As a model or an adapter: the masters if `exact`, or else what the policy computes with."""
+        with self.borrowing(self.optimizer.masters if exact else {}) as policy:
+            trained = (p.detach() for p in self.optimizer.parameters.values())
+            if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
+                raise NonFiniteError("The weights are no longer finite.")
+            save_policy(policy, source, folder)
 
     def score(
         self, episodes: Sequence[Episode], temperature: float, check: Callable[[], None]
@@ -226,7 +232,7 @@ class Learner:
     @torch.no_grad()
     def restore_weights(self, checkpoint: ModelSource) -> None:
         """Take on earlier weights, to be scored and saved. The optimizer's state stays behind."""
-        with self.exact_weights() as policy:
+        with self.borrowing(self.optimizer.masters) as policy:
             load_weights(policy, checkpoint)
         for name, master in self.optimizer.masters.items():
             self.optimizer.parameters[name].copy_(master)

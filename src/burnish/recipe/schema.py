@@ -6,6 +6,7 @@ from pydantic import ByteSize, Field, field_serializer, field_validator, model_v
 
 from burnish.recipe.conflicts import conflicts
 from burnish.recipe.data import Data
+from burnish.recipe.engine import Engine
 from burnish.recipe.fields import (
     Auto,
     BelowOne,
@@ -22,6 +23,7 @@ from burnish.recipe.fields import (
 from burnish.recipe.interaction import Interaction
 from burnish.recipe.methods import Method
 from burnish.recipe.model import Model
+from burnish.recipe.parallel import Parallel
 from burnish.recipe.rewards import RewardItem, RewardSettings
 
 Precision = Literal["fp32", "bf16", "bf16-pure", "fp16"]
@@ -146,29 +148,6 @@ class Optimizer(Section):
         if self.min_lr_ratio and self.schedule == "constant":
             raise ValueError("min_lr_ratio needs a schedule that falls: linear or cosine")
         return self
-
-
-class Parallel(Section):
-    strategy: Literal["fsdp"] = "fsdp"
-    """How several processes share the model."""
-    processes: Count = 1
-    """Training processes. This version runs one."""
-    sequence: Count = 1
-    """Processes that share each sequence. This version runs one."""
-
-    @field_validator("processes", "sequence")
-    @classmethod
-    def _single(cls, value: int) -> int:
-        if value != 1:
-            raise ValueError("this version trains in one process; set it to 1")
-        return value
-
-
-class Engine(Section):
-    name: Literal["local"] = "local"
-    """What samples the responses."""
-    slots: Count | Auto = "auto"
-    """Responses that are generated at the same time."""
 
 
 class Showcase(Section):

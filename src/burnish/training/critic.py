@@ -9,7 +9,6 @@ from torch import Tensor
 
 from burnish.learner import Learner, Update
 from burnish.model import ModelSource
-from burnish.model.saving import save_policy
 from burnish.objectives import Experience, ValueLoss, gae
 from burnish.recipe.methods import Ppo
 from burnish.runs.checkpoints import CRITIC_FOLDER
@@ -55,8 +54,7 @@ class Critic:
         """As a reward model, so that it can also start another run's critic."""
         folder = checkpoint / CRITIC_FOLDER
         folder.mkdir()
-        with self.learner.exact_weights() as model:
-            save_policy(model, self._source, folder)
+        self.learner.save_weights(self._source, folder)
         return self.learner.save(folder)
 
     def load(self, checkpoint: Path, state: Mapping[str, Any]) -> None:

@@ -17,7 +17,6 @@ from burnish.errors import (
     WriteError,
 )
 from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
-from burnish.model.saving import save_policy
 from burnish.recipe.data import Role
 from burnish.recipe.environment import redact
 from burnish.runs import Checkpoint, RunFolder
@@ -223,8 +222,7 @@ class Loop:
         self._trackers.checkpointed()
 
     def _save_policy(self, folder: Path) -> None:
-        with self._trainer.learner.exact_weights() as policy:
-            trained = (p.detach() for p in policy.parameters() if p.requires_grad)
-            if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
-                raise NonFiniteError(f"The weights are no longer finite. {self._advice()}")
-            save_policy(policy, self._plan.source, folder)
+        try:
+            self._trainer.learner.save_weights(self._plan.source, folder)
+        except NonFiniteError as error:
+            raise NonFiniteError(f"{error} {self._advice()}") from None
