@@ -217,7 +217,7 @@ class Learner:
                 parameters[name].data = data
 
     def save_weights(self, source: ModelSource, folder: Path, exact: bool = True) -> None:
-        """As a model or an adapter: the masters if `exact`, or else what the policy computes with."""
+        """As a model or an adapter: the masters if `exact`, or else their rounded copies."""
         with self.borrowing(self.optimizer.masters if exact else {}) as policy:
             trained = (p.detach() for p in self.optimizer.parameters.values())
             if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
