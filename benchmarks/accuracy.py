@@ -10,15 +10,16 @@ from burnish.evaluation.intervals import Estimate
 from burnish.runs.outcome import held_out_scores
 
 FOLDER = "build/accuracy"
+SHORT = ["quickstart", "train.steps=20"]
 RUNS = {
     "grpo": ["quickstart"],
-    "dapo": ["quickstart", "method.name=dapo", "train.steps=30"],
-    "gspo": ["quickstart", "method.name=gspo", "method.updates=2"],
-    "rloo": ["quickstart", "method.name=rloo"],
-    "reinforce": ["quickstart", "method.name=reinforce"],
-    "ppo": ["quickstart", "method.name=ppo", "method.critic.warmup_steps=3"],
+    "dapo": [*SHORT, "method.name=dapo", "train.steps=12"],
+    "gspo": [*SHORT, "method.name=gspo", "method.updates=2"],
+    "rloo": [*SHORT, "method.name=rloo"],
+    "reinforce": [*SHORT, "method.name=reinforce"],
+    "ppo": [*SHORT, "method.name=ppo", "method.critic.warmup_steps=2", "train.steps=24"],
     "distill": [
-        *("quickstart", "method.name=distill", "method.task_reward=false"),
+        *(*SHORT, "method.name=distill", "method.task_reward=false", "train.steps=12"),
         f"method.teacher={FOLDER}/grpo",
     ],
     "shapes": ["shapes"],

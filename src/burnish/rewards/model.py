@@ -1,5 +1,6 @@
 """A reward model's score as a reward."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -20,6 +21,8 @@ from burnish.model.scoring import score_episodes
 from burnish.rewards.protocol import Attempt, Context, NoScore, Score
 from burnish.templates import TemplateRefusal
 
+log = logging.getLogger(__name__)
+
 _MICRO_BATCH_TOKENS = 2048
 _TOO_LONG = Failure(NoScore("cannot read so long a text"))
 
@@ -36,10 +39,7 @@ class ModelReward:
         if not source.scalar:
             raise InputError(f"reward: {name} is not a reward model. Train one with method reward.")
         self.label, self.fingerprint = name, source.fingerprint()
-        template, system = source.tokens.template, source.tokens.prompting.system_prompt
-        self._encoder = Encoder(
-            source.tokenizer, template, source.vocabulary, system, source.pad_id
-        )
+        self._encoder = Encoder.of(source, source.tokens.prompting.system_prompt)
         self._device, self._context = device, context_length(source.config) or math.inf
         self._policy: Policy | None = None
 
@@ -50,12 +50,14 @@ class ModelReward:
         return Footprint(measure(source), hardware, source.settings.quantization).weights
 
     def check(self, problems: Sequence[Problem]) -> None:
-        self._passage(problems[0], "?")
+        self._passage(Attempt(problems[0], (), "?"))
+        if not self._source.processor and any(problem.images for problem in problems):
+            log.warning("The reward model %s reads only text, so it sees no image.", self.label)
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         """A text that the model cannot read whole gets no score, rather than a wrong one."""
         self._policy = policy = self._policy or load_frozen(self._source, self._device)
-        encoded = self._encoder.encode([self._passage(a.problem, a.text) for a in attempts])
+        encoded = self._encoder.encode([self._passage(attempt) for attempt in attempts])
         episodes = [
             Episode((self._encoder.for_reward(tokens),)).with_values(slot=index)
             for index, tokens in enumerate(encoded)
@@ -70,12 +72,16 @@ class ModelReward:
     def close(self) -> None:
         self._policy = None
 
-    def _passage(self, problem: Problem, response: str) -> Passage:
+    def _passage(self, attempt: Attempt) -> Passage:
+        problem, prompt = attempt.problem, attempt.problem.prompt
+        images = problem.images if self._source.processor else ()
         example: Chat | Text
-        if isinstance(problem.prompt, str):
-            example = Text(problem.prompt, response, is_exchange=True)
+        if isinstance(prompt, str) and not attempt.messages:
+            example = Text(prompt, attempt.text, is_exchange=True, images=images)
         else:
-            example = Chat([*problem.prompt, {"role": "assistant", "content": response}])
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            said = attempt.messages or [{"role": "assistant", "content": attempt.text}]
+            example = Chat([*asked, *said], images=images)
         try:
             return self._encoder.renderer.whole(example).passages[0]
         except (BadRow, TemplateRefusal) as cause:

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.console import gibibytes
 from burnish.evaluation.showcase import SHOWCASE_SLOTS
-from burnish.model import Hardware, ModelSource
+from burnish.model import ModelSource
 from burnish.model.anatomy import measure
 from burnish.model.loading import frozen_hardware
 from burnish.model.memory import Footprint, Work, peak_bytes
@@ -67,7 +67,7 @@ class Fitter:
         steps = [tokens[rows] for rows in islice(plan.batches(), _STEPS_LOOKED_AT)]
         largest = int(max(map(max, steps)) if plan.steps == len(steps) else tokens.max())
         totals = [int(step.sum()) for step in steps]
-        common = plan, _footprint(source, plan.hardware), asked_sizes(plan), plan.longest_sequence
+        common = plan, _footprint(source, plan), asked_sizes(plan), plan.longest_sequence
         if not isinstance(plan, OnlinePlan):
             return cls(*common, largest, totals)
         each = plan.added_to_prompts + plan.method.group_size * plan.response_limit
@@ -77,7 +77,7 @@ class Fitter:
             *common,
             plan.longest_sequence,
             totals,
-            _footprint(critic, plan.hardware) if critic else None,
+            _footprint(critic, plan) if critic else None,
             _frozen_bytes(teacher) if isinstance(teacher, ModelSource) else 0,
         )
 
@@ -230,9 +230,10 @@ def asked_sizes(plan: Plan) -> dict[str, Any]:
     return asked | {SLOTS: plan.recipe.engine.slots} if isinstance(plan, OnlinePlan) else asked
 
 
-def _footprint(source: ModelSource, hardware: Hardware) -> Footprint:
+def _footprint(source: ModelSource, plan: Plan) -> Footprint:
     quantization = source.settings.quantization if source.settings.lora else "none"
-    return Footprint(measure(source), hardware, quantization)
+    images = plan.data["train"].image_share
+    return Footprint(measure(source), plan.hardware, quantization, image_share=images)
 
 
 def _frozen_bytes(source: ModelSource) -> int:
