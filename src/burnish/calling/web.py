@@ -1,5 +1,7 @@
 """JSON over HTTP, with errors that a `Caller` understands and that hold no secrets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -31,20 +33,42 @@ def get_json(client: httpx.Client, url: str) -> Any:
     return _request(client, "GET", url, None)
 
 
+async def send(client: httpx.AsyncClient, method: str, url: str, body: Any = None) -> Any:
+    """Like `post_json`, but a reply that does not claim to be JSON gives None."""
+    with _explaining(url, client.timeout):
+        reply = await client.request(method, url, json=body)
+    _check_status(reply, url)
+    return _parsed(reply, url) if "json" in reply.headers.get("content-type", "") else None
+
+
 def _request(client: httpx.Client, method: str, url: str, body: Any) -> Any:
-    try:
+    with _explaining(url, client.timeout):
         reply = client.request(method, url, json=body)
+    _check_status(reply, url)
+    return _parsed(reply, url)
+
+
+@contextmanager
+def _explaining(url: str, timeout: httpx.Timeout) -> Iterator[None]:
+    try:
+        yield
     except (httpx.InvalidURL, httpx.UnsupportedProtocol):
         raise CallError("is not a valid http or https URL", retry=False) from None
     except httpx.ReadTimeout:
-        raise TimedOut(client.timeout.read or 0) from None
+        raise TimedOut(timeout.read or 0) from None
     except httpx.HTTPError as error:
         cause = _without_secrets(str(error), url) or type(error).__name__
         raise CallError(f"could not be reached: {cause}") from None
+
+
+def _check_status(reply: httpx.Response, url: str) -> None:
     if not reply.is_success:
         status, text = reply.status_code, _without_secrets(reply.text, url)
         reason = f"answered with status {status}: {text}".removesuffix(": ")
         raise CallError(reason, retry=reply.is_server_error or status in _BUSY)
+
+
+def _parsed(reply: httpx.Response, url: str) -> Any:
     try:
         return reply.json()
     except ValueError:

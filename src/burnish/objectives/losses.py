@@ -90,7 +90,7 @@ class PolicyLoss:
     def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
         method, actions = self.method, self.actions(logprobs, values)
         losses = self.surrogate(actions, method)
-        if method.importance != "none":
+        if method.importance in ("token", "sequence"):
             losses = losses * importance_weights(actions, values["sampler_logprob"], method)
         if self.kl_coef and method.kl:
             kl = kl_estimate(logprobs, values["reference_logprob"], method.kl.formula)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from burnish.recipe.engine import FREE_ON_RESUME
 from burnish.recipe.rewards import LIMITS, RewardSettings, identity
 
 # Layout, cadence, tracking and location. None of them changes what a given batch teaches the model.
 _FREE = (
     "device",
-    "engine.slots",
+    *FREE_ON_RESUME,
     "eval.every",
     "eval.every_epochs",
     "eval.min_delta",

@@ -69,7 +69,7 @@ def _rewards(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
 def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
     limit, length = recipe.sampling.max_new_tokens, recipe.train.max_length
     yield from _rewards(recipe, method)
-    if method.changed("importance_cap") and method.importance == "none":
+    if method.changed("importance_cap") and method.importance_with(recipe.engine) == "none":
         yield "method.importance_cap needs method.importance: token or sequence"
     if method.changed("sapo_tau") and method.loss in {*LOSSES} - {"sapo"}:
         yield "method.sapo_tau needs method.loss: sapo"

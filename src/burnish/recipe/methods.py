@@ -7,6 +7,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 
 from burnish.errors import did_you_mean
 from burnish.recipe.companions import Critic, Kl, Pretraining
+from burnish.recipe.engine import Engine
 from burnish.recipe.fields import (
     Auto,
     Count,
@@ -100,8 +101,8 @@ class OnlineMethod(BaseMethod):
     """Keep the policy near the model that it started as, with the keys below."""
     pretrain: Pretraining | None = None
     """Mix in a language-modelling loss, with the keys below."""
-    importance: Literal["none", "token", "sequence"] = "none"
-    """Weigh the loss by the trainer's probability over the sampler's."""
+    importance: Literal["auto", "none", "token", "sequence"] = "auto"
+    """Weigh by the trainer's probability over the sampler's; auto is token with a server or lag."""
     importance_cap: Positive = 2.0
     """The largest such weight."""
     dynamic_sampling: bool = False
@@ -125,6 +126,11 @@ class OnlineMethod(BaseMethod):
     @property
     def compares_within_groups(self) -> bool:
         return self.advantage is None
+
+    def importance_with(self, engine: Engine) -> str:
+        if self.importance != "auto":
+            return self.importance
+        return "token" if engine.is_server or engine.lag else "none"
 
     def buffer_tokens(self, limit: int) -> int:
         return max(1, limit // 5) if self.overlong_buffer == "auto" else self.overlong_buffer

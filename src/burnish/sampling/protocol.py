@@ -1,8 +1,9 @@
 """What every engine is asked, and what it answers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from burnish.batch import Image
 
@@ -45,3 +46,8 @@ class Response:
 
 
 Sample = Callable[[Sequence[Request], SamplingSettings], list[list[Response]]]
+
+
+class Sampler(Protocol):
+    def serving(self, weight_version: int) -> AbstractContextManager[Sample]:
+        """For a block, sample from the policy's weights as they are when it begins."""

@@ -1,4 +1,4 @@
-"""vLLM and SGLang servers, spoken to in token ids. A request that fails raises `CallError`."""
+"""vLLM and SGLang servers that score token ids. A request that fails raises `CallError`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -34,7 +34,7 @@ class Server(ABC):
 
     def logprobs(self, tokens: Sequence[int], start: int) -> list[float]:
         """Of each token from `start`, which is at least 1, at temperature 1."""
-        with _reading_reply():
+        with reading_reply():
             scored = self._scored(list(tokens), start)
             if [token for token, _ in scored] != list(tokens[start:]):
                 raise CallError("scored other tokens than it was sent", retry=False)
@@ -49,12 +49,12 @@ class Server(ABC):
     def _scored(self, tokens: list[int], start: int) -> list[tuple[int, float]]: ...
 
     def _post(self, route: str, **body: Any) -> Any:
-        return post_json(self._client, _at(self._url, route), body)
+        return post_json(self._client, route_url(self._url, route), body)
 
 
 class Vllm(Server):
     def tokenize(self, text: str) -> list[int]:
-        with _reading_reply():
+        with reading_reply():
             return self._post("/tokenize", model=self.model, prompt=text)["tokens"]
 
     def _scored(self, tokens: list[int], start: int) -> list[tuple[int, float]]:
@@ -66,7 +66,7 @@ class Vllm(Server):
 
 class Sglang(Server):
     def tokenize(self, text: str) -> list[int]:
-        with _reading_reply():
+        with reading_reply():
             return [token for _, token, *_ in self._read(text=text, logprob_start_len=0)]
 
     def _scored(self, tokens: list[int], start: int) -> list[tuple[int, float]]:
@@ -84,8 +84,8 @@ def connect(url: str) -> Server:
     """Each kind of server names itself as the owner of its models."""
     client, kinds = http_client(_TIMEOUT), {"vllm": Vllm, "sglang": Sglang}
     try:
-        with _reading_reply():
-            card = get_json(client, _at(url, "/v1/models"))["data"][0]
+        with reading_reply():
+            card = get_json(client, route_url(url, "/v1/models"))["data"][0]
             if (kind := kinds.get(card["owned_by"])) is None:
                 raise CallError("is neither a vLLM nor an SGLang server", retry=False)
             return kind(url, client, card)
@@ -94,7 +94,7 @@ def connect(url: str) -> Server:
         raise
 
 
-def _at(url: str, route: str) -> str:
+def route_url(url: str, route: str) -> str:
     """`url` is the server's root, or one of its routes."""
     parts = urlsplit(url)
     root = parts.path.rstrip("/")
@@ -103,7 +103,7 @@ def _at(url: str, route: str) -> str:
 
 
 @contextmanager
-def _reading_reply() -> Iterator[None]:
+def reading_reply() -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """Load a run's models, as they start or as a checkpoint has them, and make its trainer."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +12,11 @@ from burnish.model import ModelSource, Policy, load_policy
 from burnish.model.process import release_memory, reusing_memory
 from burnish.runs import Checkpoint
 from burnish.runs.checkpoints import CRITIC_FOLDER
-from burnish.sampling import LocalSampler
+from burnish.sampling import LocalSampler, Sampler
 from burnish.sampling.servers import Server
 from burnish.training.credit import Assessor
 from burnish.training.critic import Critic
+from burnish.training.engines import open_engine
 from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, SLOTS
 from burnish.training.offline import OfflineTrainer
 from burnish.training.online import OnlineTrainer
@@ -32,12 +34,13 @@ def build_trainer(
     checkpoint: Checkpoint | None,
     reference: Reference | None,
     check: Check,
+    closing: ExitStack,
 ) -> Trainer:
-    """`Trainer.load` restores the rest of a checkpoint."""
+    """`Trainer.load` restores the rest of a checkpoint. `closing` is to stop any servers."""
     source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
     with reusing_memory():  # A block of its own, which hands back what only loading needed.
         if isinstance(plan, OnlinePlan):
-            return _online(plan, source, sizes, checkpoint, check)
+            return _online(plan, source, sizes, checkpoint, check, closing)
         learner = _learner(plan, source, sizes)
     scorer = Scorer(learner.policy, sizes[MICRO_BATCH], check)
     return OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
@@ -49,6 +52,7 @@ def _online(
     sizes: Mapping[str, Any],
     checkpoint: Checkpoint | None,
     check: Check,
+    closing: ExitStack,
 ) -> OnlineTrainer:
     starting = critic = None
     if plan.method.kl and checkpoint:  # First, so that the two models are never held together.
@@ -61,7 +65,11 @@ def _online(
         own = start.resumed_from(checkpoint.path / CRITIC_FOLDER) if checkpoint else start
         critic = Critic(plan, start, _learner(plan, own, sizes), check)
     teacher = _teacher(plan, sizes[MICRO_BATCH], check)
-    sampler = LocalSampler(learner.policy, sizes[SLOTS], sizes[MICRO_BATCH], check)
+    sampler: Sampler
+    if plan.recipe.engine.is_server:
+        sampler = closing.enter_context(open_engine(plan, learner, sizes[SLOTS], check))
+    else:
+        sampler = LocalSampler(learner.policy, sizes[SLOTS], sizes[MICRO_BATCH], check)
     return OnlineTrainer(Assessor(plan, learner, check, starting, critic, teacher), sampler)
 
 

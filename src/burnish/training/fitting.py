@@ -158,7 +158,7 @@ class Fitter:
     def _predict(self, sizes: dict[str, Any]) -> Fit:
         plan, train = self.plan, self.plan.recipe.train
         slots = cached = 0
-        if isinstance(plan, OnlinePlan):
+        if isinstance(plan, OnlinePlan) and not plan.recipe.engine.is_server:
             group, new_tokens = plan.method.group_size, plan.sampling.max_new_tokens
             held_out = (
                 max(len(part) for role, part in plan.data.items() if role != "train")

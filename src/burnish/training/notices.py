@@ -11,6 +11,7 @@ from burnish.console import counted, gibibytes
 from burnish.data import Part
 from burnish.recipe.methods import LOSSES, GroupNormalised, OnlineMethod, Ppo
 from burnish.runs.outcome import find_run
+from burnish.training.engine_checks import about_engine
 from burnish.training.fitting import Fit
 from burnish.training.plan import OnlinePlan, Plan
 
@@ -87,6 +88,7 @@ def about_disk(plan: Plan, needed: int) -> Iterator[str]:
 def about_settings(plan: Plan) -> Iterator[str]:
     if isinstance(plan, OnlinePlan):
         yield from _about_sampling(plan)
+        yield from about_engine(plan)
     if not plan.source.tokens.stop_ids:
         yield "The model has no end-of-sequence token, so it can never stop by itself."
     yield from _about_numerics(plan)

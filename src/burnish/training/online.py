@@ -15,7 +15,7 @@ from burnish.objectives import PolicyLoss, RunningMoments, teacher_terms
 from burnish.recipe.data import Role
 from burnish.recipe.methods import Distill
 from burnish.rewards import Context
-from burnish.sampling import LocalSampler
+from burnish.sampling import Sampler
 from burnish.training import records
 from burnish.training.credit import Assessor, Credit, Running
 from burnish.training.lessons import Part, joined, run_updates
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class OnlineTrainer:
-    def __init__(self, assessor: Assessor, sampler: LocalSampler) -> None:
+    def __init__(self, assessor: Assessor, sampler: Sampler) -> None:
         self.learner, self._check = assessor.learner, assessor.check
         self._assessor, self._sampler, self._critic = assessor, sampler, assessor.critic
         self._plan = plan = assessor.plan

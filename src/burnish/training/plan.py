@@ -23,6 +23,7 @@ from burnish.runs import check_starting_point
 from burnish.runs.tracking import check_installed
 from burnish.sampling import SamplingSettings
 from burnish.training.companions import Companions, check_companions, open_companions
+from burnish.training.engine_checks import check_engine
 
 _DEFAULT_NEW_TOKENS = 512
 _LENGTH_WITHOUT_CONTEXT = 8192
@@ -145,6 +146,7 @@ def make_plan(
     added = max(0, len(player.opening(first).tokens) - len(first.tokens)) if player else 0
     plan = OnlinePlan(*common, recipe.method, sampling, companions, added)
     check_companions(companions, source, plan.longest_episode, data["train"])
+    check_engine(plan, only_planning)
     return plan
 
 
@@ -182,6 +184,8 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if isinstance(method, Dpo):
         return {"method.length_average": method.averages}
+    if isinstance(method, OnlineMethod):
+        settings["method.importance"] = method.importance_with(recipe.engine)
     if isinstance(method, OnlineMethod) and method.kl:
         settings["method.kl.estimator"] = method.kl.formula
     if isinstance(method, OnlineMethod) and method.pretrain and not method.pretrain.batch_size:

@@ -75,18 +75,14 @@ def _length_metrics(outcomes: Sequence[Outcome], limit: int) -> dict[str, Any]:
     edges = np.arange(0, limit + width, width)
     counts = np.histogram(lengths, edges + 0.5)[0]
     turns = [t for o in outcomes for t in o.transcript.turns if t.entropy is not None]
-    entropy = (
-        sum(t.entropy or 0 for t in turns) / sum(len(t.tokens) for t in turns)
-        if turns
-        else math.nan
-    )
+    drawn = sum(len(turn.tokens) for turn in turns)  # Servers do not report the entropy.
     return {
         "tokens": sum(lengths),
         "response_length": fmean(lengths),
         "response_length_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
         "truncated": truncated,
         "truncated_share": truncated / len(outcomes),
-        "entropy": entropy,
+        **({"entropy": sum(turn.entropy or 0 for turn in turns) / drawn} if drawn else {}),
     }
 
 

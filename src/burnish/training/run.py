@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from burnish.console import gibibytes
@@ -44,8 +44,8 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
         sizes = _sizes(plan, earlier)
         announce(plan)
         check()
-        with numerics(recipe.train.deterministic, recipe.train.tf32):
-            _train(plan, sizes, manifest, folder, display, check)
+        with numerics(recipe.train.deterministic, recipe.train.tf32), ExitStack() as servers:
+            _train(plan, sizes, manifest, folder, display, check, servers)
 
 
 def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> bool:
@@ -64,13 +64,14 @@ def _train(
     folder: RunFolder,
     display: Display,
     check: Check,
+    servers: ExitStack,
 ) -> None:
     recipe, checkpoint = plan.recipe, _checkpoint_to_resume(folder)
     reference = Reference(plan, manifest, folder.path) if isinstance(recipe.method, Dpo) else None
     tokens = sizes[MICRO_BATCH]
     if checkpoint and reference and not reference.complete:
         _complete_reference(plan, reference, tokens, check)
-    trainer = build_trainer(plan, sizes, checkpoint, reference, check)
+    trainer = build_trainer(plan, sizes, checkpoint, reference, check, servers)
     chosen = {key: sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
     choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
     resolved, step = stored_form(with_settings(recipe, sizes)), checkpoint.step if checkpoint else 0

@@ -1,0 +1,151 @@
+"""What differs between kinds of server: how one is started, and what its routes are called."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import httpx
+
+from burnish.calling.web import send
+from burnish.sampling.protocol import SamplingSettings
+from burnish.sampling.servers import route_url
+
+SERVED_NAME = "burnish"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A copy of the policy on disk, for servers to load."""
+
+    folder: Path
+    label: str
+    """No other copy has it, even in another start of the same run. It begins with `owner`."""
+    owner: str
+    """Stands for the run, so that a resumed one finds the adapters that it left behind."""
+    version: int
+    is_adapter: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: str
+    revision: str | None
+    tokenizer: str
+    dtype: str
+    context: int
+    slots: int
+    tensor_parallel: int
+    memory_share: float | None
+    """None without a GPU."""
+    lora_rank: int | None
+    sleeps: bool
+    trust_remote_code: bool
+    sampling: SamplingSettings
+
+
+class Job(NamedTuple):
+    prompt: tuple[int, ...]
+    seed: int
+    limit: int
+    """The most tokens to draw."""
+
+
+class Drawn(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Api(ABC):
+    """One connection to a server. A call that fails raises `CallError`."""
+
+    name: ClassVar[str]
+    """As the server calls itself in its list of models."""
+    environment: ClassVar[dict[str, str]]
+    """For a server that Burnish starts."""
+    needs: ClassVar[str]
+    """How a user must start one."""
+
+    def __init__(self, url: str, client: httpx.AsyncClient) -> None:
+        self._url, self._client = url, client
+
+    @staticmethod
+    @abstractmethod
+    def arguments(launch: Launch) -> list[str]:
+        """What follows the program's name, but for the host and the port."""
+
+    @staticmethod
+    @abstractmethod
+    def cannot_report(sampling: SamplingSettings) -> str | None:
+        """Why such a server has no way to give the log-probabilities of `Response`, if so."""
+
+    @staticmethod
+    @abstractmethod
+    def misreports(sampling: SamplingSettings, tempered: bool) -> str | None:
+        """How to start it instead, if its log-probabilities are not those of `Response`.
+
+        `tempered` says whether they were seen to depend on the temperature.
+        """
+
+    async def models(self) -> list[dict[str, Any]]:
+        """The model's card, and then its adapters'."""
+        return (await self._get("/v1/models"))["data"]
+
+    async def load(self, weights: Weights) -> None:
+        """Nothing that the server has cached from other weights is used afterwards."""
+        if weights.is_adapter:  # Caches are kept by adapter, and this one's name is new.
+            await self.unload(weights.owner)
+            await self._load_adapter(weights.label, str(weights.folder))
+        else:
+            await self._load_model(weights.label, str(weights.folder))
+
+    async def holds(self, weights: Weights) -> bool:
+        if weights.is_adapter:
+            return any(card["id"] == weights.label for card in await self.models())
+        return await self._model_label() == weights.label
+
+    async def unload(self, owner: str) -> None:
+        for card in (await self.models())[1:]:
+            if card["id"].startswith(owner):
+                await self._unload_adapter(card["id"])
+
+    @abstractmethod
+    async def generate(
+        self, job: Job, settings: SamplingSettings, model: str, weights: Weights
+    ) -> Drawn:
+        """Every setting is sent, so that none of the server's defaults applies."""
+
+    @abstractmethod
+    async def sleep(self) -> None: ...
+
+    @abstractmethod
+    async def wake(self) -> None:
+        """It may be awake already."""
+
+    @abstractmethod
+    async def _load_model(self, label: str, folder: str) -> None: ...
+
+    @abstractmethod
+    async def _model_label(self) -> str: ...
+
+    @abstractmethod
+    async def _load_adapter(self, name: str, folder: str) -> None: ...
+
+    @abstractmethod
+    async def _unload_adapter(self, name: str) -> None: ...
+
+    async def _get(self, route: str) -> Any:
+        return await send(self._client, "GET", route_url(self._url, route))
+
+    async def _post(self, route: str, **body: Any) -> Any:
+        return await send(self._client, "POST", route_url(self._url, route), body)
+
+
+def flags(options: dict[str, Any]) -> Sequence[str]:
+    """True gives a bare flag. False and None give nothing."""
+    words: list[str] = []
+    for name, value in options.items():
+        if value is not None and value is not False:
+            words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
+    return words

@@ -1,0 +1,83 @@
+"""All replicas at once, behind calls that block. The requests run on a thread of their own."""
+
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from concurrent.futures import wait
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from burnish.calling import Failure
+from burnish.calling.places import POLL_SECONDS, EventLoop
+from burnish.sampling.protocol import Request, Response, SamplingSettings
+from burnish.sampling.remote.api import Job, Weights
+from burnish.sampling.remote.replica import Replica, together
+
+T = TypeVar("T")
+
+
+def _nothing() -> None:
+    pass
+
+
+class Fleet:
+    def __init__(self, replicas: Sequence[Replica], check: Callable[[], None]) -> None:
+        """`check` is called while waiting, on the caller's thread; it may raise."""
+        self.replicas, self._check, self._loop = replicas, check, EventLoop()
+
+    def connect(self) -> None:
+        self._run((replica.started() for replica in self.replicas), self._check)
+        self._on_each(Replica.introduce)
+
+    def load(self, weights: Weights, wake: bool) -> None:
+        self._on_each(lambda replica: replica.load(weights, wake))
+
+    def sleep(self) -> None:
+        self._on_each(Replica.sleep)
+
+    def sample(
+        self,
+        weights: Weights,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        meanwhile: Callable[[], None] = _nothing,
+    ) -> list[list[Response]]:
+        """Each replica takes an equal run of the responses, so that few prompts are read twice."""
+        jobs = [Job(r.prompt, seed, settings.max_new_tokens) for r in requests for seed in r.seeds]
+        count = len(self.replicas)
+        shares = [jobs[n * len(jobs) // count : (n + 1) * len(jobs) // count] for n in range(count)]
+        calls = (
+            replica.watching(replica.sample(share, settings, weights))
+            for replica, share in zip(self.replicas, shares, strict=True)
+        )
+        responses = chain.from_iterable(self._run(calls, self._check, meanwhile))
+        return [list(islice(responses, len(request.seeds))) for request in requests]
+
+    def sample_on_each(
+        self, weights: Weights, job: Job, settings: SamplingSettings
+    ) -> list[Response]:
+        return [own for (own,) in self._on_each(lambda r: r.sample([job], settings, weights))]
+
+    def leave(self, owner: str, wake: bool) -> None:
+        self._run((replica.leave(owner, wake) for replica in self.replicas), _nothing)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _on_each(self, call: Callable[[Replica], Coroutine[Any, Any, T]]) -> list[T]:
+        return self._run((r.watching(call(r)) for r in self.replicas), self._check)
+
+    def _run(
+        self,
+        calls: Iterable[Coroutine[Any, Any, T]],
+        check: Callable[[], None],
+        meanwhile: Callable[[], None] = _nothing,
+    ) -> list[T]:
+        future = self._loop.submit(together(calls))
+        try:
+            meanwhile()
+            while not wait([future], POLL_SECONDS).done:
+                check()
+        finally:
+            future.cancel()  # It closes the connections, at which the servers drop the requests.
+        if isinstance(result := future.result(), Failure):
+            raise result.error
+        return result

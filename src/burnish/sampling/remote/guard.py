@@ -1,0 +1,39 @@
+"""Run a server, and end it with all its children once its owner is gone, however that happened.
+
+    python guard.py OWNER_PID PROGRAM [ARGUMENT ...]
+
+This is a script, and imports only the standard library.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.1
+
+
+def guard(owner: int, command: list[str]) -> int:
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    server = subprocess.Popen(command, process_group=0)
+    while server.poll() is None and not signals and os.getppid() == owner:
+        time.sleep(_POLL_SECONDS)
+    _signal_group(server.pid, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        server.wait(GRACE_SECONDS)
+    _signal_group(server.pid, signal.SIGKILL)
+    status = server.wait()
+    return status if status >= 0 else 128 - status
+
+
+def _signal_group(group: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for zombies.
+        os.killpg(group, number)
+
+
+if __name__ == "__main__":
+    sys.exit(guard(int(sys.argv[1]), sys.argv[2:]))

@@ -1,0 +1,108 @@
+"""What can be said about a recipe's engine without starting or calling a server."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from burnish.errors import InputError
+from burnish.recipe import Recipe
+from burnish.recipe.engine import Engine
+from burnish.sampling.remote import APIS
+
+if TYPE_CHECKING:
+    from burnish.training.plan import OnlinePlan
+
+_OTHERWISE = "train all weights, or set engine.name=local"
+TRAINED_ROWS = (
+    "model.lora.train_tokens: a server cannot load an adapter that trains rows of the embedding. "
+    f"Set it to [] and use a template whose tokens the model knows, {_OTHERWISE}"
+)
+
+
+def program_of(engine: Engine) -> str | None:
+    found = shutil.which(os.path.expanduser(engine.command or engine.name))
+    return found and os.path.abspath(found)
+
+
+def gpus_of(engine: Engine) -> list[int]:
+    return engine.devices or list(range(engine.replicas * engine.tensor_parallel))
+
+
+def shares_gpus(recipe: Recipe) -> bool:
+    """Training has the first ones."""
+    starts_on_gpus = recipe.engine.starts_servers and recipe.device == "cuda"
+    return starts_on_gpus and min(gpus_of(recipe.engine)) < recipe.parallel.processes
+
+
+def sleeps(recipe: Recipe) -> bool:
+    return shares_gpus(recipe) if recipe.engine.sleep == "auto" else recipe.engine.sleep
+
+
+def check_engine(plan: "OnlinePlan", only_planning: bool) -> None:
+    """A plan may be for another machine, so what this one lacks is then only a warning."""
+    if plan.recipe.engine.is_server:
+        faults = [*_unservable(plan), *(() if only_planning else _missing_here(plan.recipe))]
+        if faults:
+            raise InputError(f"{faults[0]}.")
+
+
+def about_engine(plan: "OnlinePlan") -> Iterator[str]:
+    recipe, engine = plan.recipe, plan.recipe.engine
+    yield from (f"{fault}." for fault in _missing_here(recipe))
+    if engine.lag and (not engine.is_server or sleeps(recipe)):
+        why = "servers that sleep cannot" if engine.is_server else "the local engine cannot"
+        yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
+    if (engine.lag or engine.is_server) and plan.method.importance == "none":
+        yield "method.importance: with none, nothing corrects for how the sampler's model differs."
+    if engine.is_server and recipe.model.quantization == "nf4":
+        yield "model.quantization: the server samples from the base as it is stored, not in nf4."
+    if shares_gpus(recipe):
+        yield (
+            "engine: the servers share GPUs with training, and the memory plan leaves them out. "
+            "Their engine.memory_share must be free between updates. engine.devices can part them."
+        )
+    if recipe.device != "cuda":
+        for name in engine.changed("devices", "memory_share"):
+            yield f"engine.{name} acts only on CUDA, so it has no effect here."
+
+
+def _unservable(plan: "OnlinePlan") -> Iterator[str]:
+    source, engine = plan.source, plan.recipe.engine
+    if reason := APIS[engine.name].cannot_report(plan.sampling):
+        yield reason
+    if source.processor and any(row.images for part in plan.data.values() for row in part):
+        yield (
+            "engine.name: the data has images. A server would make its own tokens and pixels of "
+            "them, not those that are trained on. Set engine.name=local"
+        )
+    heads = getattr(source.config.get_text_config(), "num_attention_heads", 0)
+    if heads % engine.tensor_parallel:
+        yield f"engine.tensor_parallel: choose a number that divides the model's {heads} heads"
+    if lora := source.settings.lora:
+        for name in lora.changed("dora", "bias", "target_parameters"):
+            yield f"model.lora.{name}: a server cannot load such adapters. Remove it, {_OTHERWISE}"
+        rows = source.tokens.untrained if lora.train_tokens == "auto" else lora.train_tokens
+        if source.tokens.new or (rows and not source.adapter):
+            yield TRAINED_ROWS
+        if source.settings.config:
+            yield f"model.config: a server loads the base unchanged. Remove it, {_OTHERWISE}"
+
+
+def _missing_here(recipe: Recipe) -> Iterator[str]:
+    engine = recipe.engine
+    if not engine.starts_servers:
+        return
+    if not program_of(engine):
+        yield (
+            f"engine.command: there is no program {engine.command or engine.name}. Install "
+            f"{engine.name} in an environment of its own and give the path of its "
+            f"bin/{engine.name}, or give a running server as engine.url"
+        )
+    if recipe.device == "cuda" and (last := max(gpus_of(engine))) >= torch.cuda.device_count():
+        yield (
+            f"engine.devices: the servers need GPU {last}, but this host has "
+            f"{torch.cuda.device_count()}. Ask for fewer, or give running servers as engine.url"
+        )

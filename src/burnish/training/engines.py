@@ -1,0 +1,139 @@
+"""The sampler of a run whose engine is vLLM or SGLang."""
+
+import resource
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+
+from burnish.batch import Episode
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.model.process import release_memory
+from burnish.sampling import Request, Response, Sample, SamplingSettings
+from burnish.sampling.remote import APIS, Fleet, Limits, Replica, Weights
+from burnish.sampling.remote.api import Job
+from burnish.training.engine_checks import sleeps
+from burnish.training.launching import start_servers
+from burnish.training.lessons import joined
+from burnish.training.plan import OnlinePlan
+from burnish.training.publishing import Publisher
+
+Check = Callable[[], None]
+
+_TRIAL_TOKENS = 16
+# In nats a token. Rounding, even to 4 bits, stays well below it.
+_GAP_OF_ANOTHER_MODEL = 0.5
+_COLD = 0.01
+_OPEN_FILES = 2**16
+
+
+@contextmanager
+def open_engine(
+    plan: OnlinePlan, learner: Learner, slots: int, check: Check
+) -> Iterator["ServerSampler"]:
+    """Servers are started, or first called, when they are first needed, and stopped on leaving."""
+    with ExitStack() as closing:
+        yield ServerSampler(plan, learner, slots, check, closing)
+
+
+class ServerSampler:
+    def __init__(
+        self, plan: OnlinePlan, learner: Learner, slots: int, check: Check, closing: ExitStack
+    ) -> None:
+        self._plan, self._learner, self._check, self._closing = plan, learner, check, closing
+        self._engine = engine = plan.recipe.engine
+        self._limits = Limits(slots, engine.timeout, engine.max_wait)
+        self._publisher = Publisher(plan, learner)
+        self._fleet: Fleet | None = None
+        self.sleeps = sleeps(plan.recipe)
+        closing.callback(self._publisher.clear)
+
+    @contextmanager
+    def serving(
+        self, weight_version: int, meanwhile: Callable[[], None] = lambda: None
+    ) -> Iterator[Sample]:
+        """`meanwhile` is called whenever the servers have been given requests to work on.
+
+        The weights are sent each time. Their version does not show that a server has lost them
+        in its sleep, or that the learner has gone back to its best checkpoint.
+        """
+        weights, is_first = self._publisher.publish(weight_version), self._fleet is None
+        if self.sleeps:
+            release_memory()
+        self._fleet = fleet = self._fleet or self._connect(weights)
+        fleet.load(weights, wake=self.sleeps)
+        if is_first:
+            self._check_reporting(fleet, weights)
+            self._check_model(fleet, weights)
+
+        def sample(requests: Sequence[Request], settings: SamplingSettings) -> list[list[Response]]:
+            if any(request.images for request in requests):
+                raise InputError("engine.name: a server cannot be sent images. Set it to local.")
+            return fleet.sample(weights, requests, settings, meanwhile)
+
+        yield sample
+        if self.sleeps:
+            fleet.sleep()
+
+    def _connect(self, weights: Weights) -> Fleet:
+        _allow_many_connections()
+        plan, engine = self._plan, self._engine
+        places = engine.url or start_servers(plan, weights, self._limits.slots, self._closing)
+        fleet = Fleet([Replica(APIS[engine.name], p, self._limits) for p in places], self._check)
+        self._closing.callback(fleet.close)
+        fleet.connect()
+        if engine.url:
+            self._closing.callback(fleet.leave, weights.owner, self.sleeps)
+        for replica in fleet.replicas:
+            if replica.context and replica.context < plan.longest_episode:
+                raise InputError(
+                    f"engine: {replica.name} reads at most {replica.context} tokens, but an "
+                    f"episode may have {plan.longest_episode}. Start it with a longer context, or "
+                    f"set train.max_length to {replica.context} or less."
+                )
+        return fleet
+
+    def _check_reporting(self, fleet: Fleet, weights: Weights) -> None:
+        """A cold draw is all but certain, which shows only in tempered log-probabilities."""
+        api, sampling = APIS[self._engine.name], self._plan.sampling
+        if not (api.misreports(sampling, True) or api.misreports(sampling, False)):
+            return
+        job = Job(self._plan.data["train"][0].tokens[:1], seed=0, limit=1)
+        greedy, cold = (
+            fleet.sample_on_each(weights, job, SamplingSettings(1, temperature=temperature))
+            for temperature in (0.0, _COLD)
+        )
+        for replica, own, other in zip(fleet.replicas, greedy, cold, strict=True):
+            if advice := api.misreports(sampling, other.logprobs[0] > 0.9 * own.logprobs[0]):
+                raise InputError(
+                    f"engine: with these sampling settings, {replica.name} reports other "
+                    f"log-probabilities than training needs. Start it {advice}."
+                )
+
+    def _check_model(self, fleet: Fleet, weights: Weights) -> None:
+        """Labels cannot show that an adapter sits on another base."""
+        prompt, sampling = self._plan.data["train"][0].tokens, self._plan.sampling
+        job = Job(prompt, seed=0, limit=min(_TRIAL_TOKENS, sampling.max_new_tokens))
+        responses = fleet.sample_on_each(weights, job, replace(sampling, stop_ids=frozenset()))
+        for replica, response in zip(fleet.replicas, responses, strict=True):
+            known = max(response.tokens) < self._plan.source.vocabulary
+            if not known or self._gap(prompt, response) > _GAP_OF_ANOTHER_MODEL:
+                raise InputError(
+                    f"engine: {replica.name} computes another model than the one in training: "
+                    "their log-probabilities are far apart. Start it on "
+                    f"{self._plan.source.base.name}."
+                )
+
+    def _gap(self, prompt: Sequence[int], response: Response) -> float:
+        episode = Episode.from_response(prompt, response.tokens)
+        own = self._learner.score([episode], self._plan.sampling.scoring_temperature, self._check)
+        return (joined(own) - joined([response.logprobs])).abs().mean().item()
+
+
+def _allow_many_connections() -> None:
+    """Each slot of each replica has one, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

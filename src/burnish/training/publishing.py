@@ -1,0 +1,59 @@
+"""Write the policy's weights where servers can load them."""
+
+import json
+import shutil
+import uuid
+from pathlib import Path
+
+import xxhash
+
+from burnish.errors import InputError
+from burnish.learner import Learner
+from burnish.runs.writing import reporting_write_failure
+from burnish.sampling.remote import Weights
+from burnish.training.engine_checks import TRAINED_ROWS
+from burnish.training.plan import OnlinePlan
+
+
+class Publisher:
+    """Each copy has a path of its own, so no network file system can show an old one for it."""
+
+    def __init__(self, plan: OnlinePlan, learner: Learner) -> None:
+        self._source, self._learner = plan.source, learner
+        run = Path(plan.recipe.output).expanduser().resolve()
+        self.owner = f"burnish-{xxhash.xxh32_hexdigest(bytes(run))}"
+        shared = plan.recipe.engine.weights_folder
+        self._root = Path(shared).expanduser().resolve() / self.owner if shared else run / "serving"
+        self._copies: list[Path] = []
+        self.clear()
+
+    def publish(self, version: int) -> Weights:
+        self._retire()
+        label = f"{self.owner}-v{version}-{uuid.uuid4().hex[:8]}"
+        self._copies.append(folder := self._root / label)
+        with reporting_write_failure(folder):
+            folder.mkdir(parents=True)
+            self._learner.save_weights(self._source, folder, exact=False)
+            for file in folder.glob("*.safetensors"):  # Written for their owner's eyes only.
+                file.chmod(folder.stat().st_mode & 0o666)
+        is_adapter = self._source.settings.lora is not None
+        if is_adapter and _trains_rows(folder):
+            raise InputError(f"{TRAINED_ROWS}.")
+        return Weights(folder, label, self.owner, version, is_adapter)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._root, ignore_errors=True)
+
+    def _retire(self) -> None:
+        """Servers were started on the first copy's config and tokenizer, so those stay."""
+        for first in self._copies[:1]:
+            for file in first.glob("*.safetensors"):
+                file.unlink()
+        while len(self._copies) > 1:
+            shutil.rmtree(self._copies.pop(), ignore_errors=True)
+
+
+def _trains_rows(adapter: Path) -> bool:
+    """Which rows train_tokens: auto takes is known only once the weights are loaded."""
+    config = json.loads((adapter / "adapter_config.json").read_bytes())
+    return bool(config.get("trainable_token_indices"))
