@@ -73,3 +73,31 @@ def test_what_may_change_on_resume(override, allowed):
 def test_a_wrong_item_is_explained(override, message):
     with pytest.raises(InputError, match=message):
         stored(override)
+
+
+@pytest.mark.parametrize(
+    ("teacher", "override", "allowed"),
+    [
+        (URL, "environment.timeout=5", True),
+        (URL, "environment.concurrency=4", True),
+        (URL, "environment.max_turns=3", False),
+        (URL, f"method.teacher={URL}2", True),
+        (URL, "method.teacher=folder", False),
+        ("folder", f"method.teacher={URL}", False),
+        ("folder", "method.teacher=other", False),
+    ],
+)
+def test_what_may_change_in_an_environment_and_a_teacher(teacher, override, allowed):
+    sections = {"environment": "calculator", "method": {"name": "distill", "teacher": teacher}}
+    (change,) = changes(stored(**sections), stored(override, **sections))
+    assert change.allowed(longer=False) == allowed
+
+
+@pytest.mark.parametrize("name", ["calculator", dict])
+def test_an_override_reaches_into_a_shorthand(name):
+    method = {"name": "grpo", "pretrain": {"data": "text.jsonl"}}
+    overrides = ["environment.max_turns=3", "method.pretrain.data.split=other"]
+    recipe = load_recipe(RECIPE | {"environment": name, "method": method}, overrides)
+    assert (recipe.environment.name, recipe.environment.max_turns) == (name, 3)
+    text = recipe.method.pretrain.data
+    assert (text.path, text.split) == ("text.jsonl", "other")

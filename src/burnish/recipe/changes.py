@@ -12,6 +12,8 @@ from burnish.recipe.rewards import LIMITS, RewardSettings, identity
 _FREE = (
     "device",
     *FREE_ON_RESUME,
+    "environment.concurrency",
+    "environment.timeout",
     "eval.every",
     "eval.every_epochs",
     "eval.min_delta",
@@ -43,6 +45,8 @@ class Change:
             setting = self.key.split(".", 2)[2]
             moved = setting == "source" and identity(self.old) == identity(self.new)
             return moved or setting in LIMITS
+        if self.key == "method.teacher":  # The manifest holds a server to the model that it had.
+            return _is_address(self.old) and _is_address(self.new)
         return any(self.key == free or self.key.startswith(f"{free}.") for free in _FREE)
 
     def __str__(self) -> str:
@@ -59,6 +63,11 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") ->
             yield from changes(_by_position(before), _by_position(after), "reward.")
         elif before != after:
             yield Change(prefix + name, before, after)
+
+
+def _is_address(stored: Any) -> bool:
+    """A secret URL is stored as the variable that held it."""
+    return str(stored).startswith(("http://", "https://", "${env."))
 
 
 def _by_position(rewards: list[Any]) -> dict[str, Any]:

@@ -26,6 +26,12 @@ _ALTERNATIVES = [
     ("eval", "eval_ratio"),
     ("test", "test_ratio"),
 ]
+# Sections that may be written as one value, and the key that this value has in them.
+_SHORTHANDS = {
+    "environment": "name",
+    "method.pretrain.data": "path",
+    **{f"data.{role}": "path" for role in ROLES},
+}
 
 
 def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
@@ -96,9 +102,9 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
     if parents[:1] == ["reward"] and len(parents) > 1 and parents[1].isdecimal():
         section, parents = _reward_at(int(parents[1]), settings, key), parents[2:]
     for depth, name in enumerate(parents, start=1):
-        names_a_source = depth == 2 and parents[0] == "data" and name in ROLES
-        if names_a_source and isinstance(section.get(name), str):
-            section[name] = {"path": section[name]}
+        short, given = _SHORTHANDS.get(".".join(parents[:depth])), section.get(name)
+        if short and (isinstance(given, str | PathLike) or callable(given)):
+            section[name] = {short: given}
         if section.get(name) is None:
             section[name] = {}
         if not isinstance(section[name], dict):
