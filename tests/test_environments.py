@@ -1,5 +1,7 @@
 import json
+import math
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,10 +11,13 @@ from hypothesis import strategies as st
 import burnish
 from burnish.data import Problem
 from burnish.evaluation.playing import Player
+from burnish.evaluation.responses import Judge, outcomes_of
 from burnish.learner import Learner
 from burnish.recipe.interaction import Interaction
+from burnish.rewards import Context, Rewards
 from burnish.rewards.environments import Environment
 from burnish.rewards.environments.calculator import Calculator
+from burnish.rewards.model import ModelReward
 from burnish.sampling import Response, SamplingSettings
 from burnish.templates.tool_calls import CallFormat
 from burnish.training.online import OnlineTrainer
@@ -54,6 +59,12 @@ class Terse(Echo):
 
 class NoStep:
     def reset(self, messages, row, seed): ...
+
+class Deaf(Echo):
+    def step(self): ...
+
+def factory():
+    return NoStep()
 '''
 
 
@@ -123,6 +134,94 @@ def test_no_episode_passes_its_limits(budget, max_length):
     assert sequence.targets[-1] < min(max_length, len(prompts[0]) + budget)
     assert [sequence.tokens[index] for index in sequence.targets] == list(transcript.tokens)
     assert transcript.ending == "length"
+
+
+class Secretive(Nagging):
+    def reset(self, messages, row, seed):
+        return row.get("opening", "Secret")
+
+
+class Gymnastic(Nagging):
+    def step(self, reply):
+        return "Sure?", 1.0, False, False, {}
+
+
+def judged(environment, rewards=(), rows=({},), steps=(0,), says=("Oak",), encoder=texts.ENCODER):
+    """The last step's outcomes, with a response for each of `says`. None never ends its turn."""
+    tokenizer, stop = encoder.tokenizer, encoder.template.end_of_turn
+
+    def respond(request, text, limit):
+        assert len(request.prompt) + limit <= 200
+        ids = (*tokenizer.encode(text, add_special_tokens=False), stop) if text else (9,) * limit
+        return Response(ids, (0.0,) * len(ids), "stop" if text else "length", 0)
+
+    def sample(requests, sampling):
+        limit = sampling.max_new_tokens
+        return [[respond(r, text, limit) for text in says[: len(r.seeds)]] for r in requests]
+
+    settings = Interaction(name=environment, max_turns=2, max_tokens=100)
+    problems = [(0, Problem("The row's", (), "42", row, "line 1")) for row in rows]
+    sampling = SamplingSettings(30, frozenset([stop]))
+    with closing(Rewards(rewards, tokenizer=tokenizer)) as scorers:
+        judge = Judge(tokenizer, scorers, Player(Environment(settings), encoder, 200))
+        for step in steps:
+            groups = judge.attempt(problems, len(says), sample, sampling, Context(step))
+    return outcomes_of(groups)
+
+
+def test_scorers_read_the_chat_that_took_place(recipe):
+    seen, opening = [], "<|user|>Secret<|end|>\n<|assistant|>"
+    (only,) = judged(Secretive, [lambda queries, prompts, _: seen.extend(prompts + queries) or [1]])
+    assert seen == [opening, f"{opening}Oak<|end|>\n<|user|>Sure?<|end|>\n<|assistant|>Oak<|end|>"]
+    config = tiny.plain(tiny.save_model("scorer")).config
+    config.update({"architectures": ["LlamaForSequenceClassification"], "num_labels": 1})
+    config.save_pretrained("scorer")
+    read = ModelReward("scorer", "cpu")._passage(only.transcript.attempt).text
+    assert read == "<s>u:Secret\na:Oak\nu:Sure?\na:Oak\n"
+
+
+def test_the_format_grader_sees_a_think_tag_that_the_template_opened():
+    encoder = texts.encoder(texts.SIMPLE.replace("<|assistant|>", "<|assistant|><think>"))
+    (only,) = judged(Secretive, ["format"], says=["Hm</think>Oak"], encoder=encoder)
+    assert only.score.parts["format"] == 1
+
+
+@pytest.mark.parametrize(("theirs", "total"), [(0.5, 2.5), (None, 2.0), (math.nan, None)])
+def test_only_a_failed_reward_costs_the_environments_own(theirs, total):
+    (only,) = judged(Nagging, [lambda completions: [theirs]])
+    assert (only.score.reward, only.unscored) == (total, total is None)
+
+
+def test_the_calculator_gives_no_reward_that_could_stand_alone():
+    assert play(encoder_of("chatml"), ["42"])[0].reward is None
+
+
+def test_a_long_chat_is_not_sampled_beyond_the_context_for_a_neighbours_sake():
+    rows = [{"opening": "x" * 183}, {"opening": "x"}, {"opening": "x" * 173}]
+    together = [o.transcript.tokens for o in judged(Secretive, rows=rows, says=[None])]
+    assert together == [judged(Secretive, rows=[r], says=[None])[0].transcript.tokens for r in rows]
+    assert [*map(len, together)] == [6, 30, 16]
+
+
+def test_a_reset_that_fails_is_fatal_only_before_any_step():
+    rows = [{"opening": []}]
+    assert judged(Secretive, rows=rows, steps=[2])[0].unscored
+    with pytest.raises(burnish.InputError, match="unusable"):
+        judged(Secretive, rows=rows)
+
+
+def test_episodes_that_were_cut_off_do_not_hide_a_broken_step():
+    says = [None, None, "Oak"]
+    with pytest.raises(burnish.InputError, match="step must return"):
+        judged(Gymnastic, says=says)
+    with pytest.raises(burnish.TrainingError, match="3 rollouts failed"):
+        judged(Gymnastic, says=says, steps=[1, 2, 3])
+
+
+def test_what_the_environment_says_is_spent_too_and_a_cut_spends_all():
+    whole, cut = (outcome.transcript for outcome in judged(Nagging, says=["Oak", None]))
+    assert (len(whole.tokens), whole.spent) == (8, 25)
+    assert (len(cut.tokens), cut.spent) == (30, 100)
 
 
 FORMATS = ["chatml", "qwen3", "llama3_1", "mistral_large_4", "gptoss", "qwen3_5_think", "glm4moe"]
@@ -247,6 +346,8 @@ def test_failures_are_left_out_and_counted_and_stop_the_run_if_they_persist(reci
         (["environment=calculator"], "reward: required"),
         (["environment=calculator", "reward=math"], r"it has tools.*chatml"),
         (["environment=games.py:NoStep"], r"needs a method step\(self, reply\)"),
+        (["environment=games.py:Deaf"], r"needs a method step\(self, reply\)"),
+        (["environment=games.py:factory"], r"needs a method step\(self, reply\)"),
         (["environment=games.py:Terse"], r"must return \(observation, reward, done\)"),
         (["environment.args.colour=1"], r"environment\.args.*colour"),
         (["environment.max_tokens=512"], "leaves no room"),
@@ -260,3 +361,18 @@ def test_a_wrong_environment_is_explained(recipe, game, settings, message):
 def test_plan_shows_what_the_model_will_read(recipe, game):
     ((sequence,),) = burnish.plan(recipe, [*game, "data.shuffle=false"], samples=1).samples
     assert re.fullmatch(r"<s>u:row 0, \d+</s>a:", sequence["pieces"][0]["text"])
+
+
+def test_plan_tries_a_reward_on_turns(recipe, game):
+    Path("rewards.py").write_text(
+        "def last(completions, **_): return [len(c[-1]['content']) for c in completions]"
+    )
+    (line,) = burnish.plan(recipe, [*game, "reward=rewards.py:last"]).rewards
+    assert line.endswith("gives 1 to the response '0'")
+
+
+def test_an_episode_that_is_cut_off_gets_the_whole_length_penalty(recipe, game):
+    settings = ["method.overlong_buffer=2", "sampling.max_new_tokens=2", "train.steps=1"]
+    burnish.train(recipe, [*game, *settings])
+    cut = [s for s in lines("run/samples.jsonl") if s["stop_reason"] == "length"]
+    assert {sample["length_penalty"] for sample in cut} == {-1}

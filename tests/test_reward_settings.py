@@ -4,6 +4,7 @@ from burnish import load_recipe
 from burnish.errors import InputError
 from burnish.recipe import Recipe
 from burnish.recipe.changes import changes
+from burnish.recipe.conflicts import learns_from_rewards
 
 URL = "http://127.0.0.1:1/score"
 RECIPE = {
@@ -101,3 +102,12 @@ def test_an_override_reaches_into_a_shorthand(name):
     assert (recipe.environment.name, recipe.environment.max_turns) == (name, 3)
     text = recipe.method.pretrain.data
     assert (text.path, text.split) == ("text.jsonl", "other")
+
+
+def test_weights_may_all_be_zero_only_if_something_else_teaches():
+    idle = RECIPE | {"reward": [{"source": "math", "weight": 0}]}
+    for overrides in ([], ["environment=calculator"]):
+        with pytest.raises(InputError, match="reward: every weight is 0"):
+            load_recipe(idle, overrides)
+    assert learns_from_rewards(load_recipe(idle, ["environment=game.py:Game"]))
+    assert not learns_from_rewards(load_recipe(idle, ["method={name: distill, teacher: t}"]))

@@ -136,6 +136,19 @@ def test_weights_names_and_the_grader():
     assert second.reward == 0
 
 
+def test_a_reward_without_weight_does_not_make_a_response_scored():
+    assert score([lambda completions: [-1, None], {"source": "math", "weight": 0}]) == [-1, None]
+
+
+def test_a_failure_is_the_first_use_only_before_any_step():
+    def reward(completions):
+        raise ValueError("a bad row")
+
+    assert score([reward], context=Context(steps_done=2)) == [None, None]
+    with pytest.raises(InputError, match="a bad row"):
+        score([reward])
+
+
 def test_without_rewards_nothing_is_scored():
     assert score([]) == [None, None]
 

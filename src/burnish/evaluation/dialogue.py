@@ -11,6 +11,7 @@ from burnish.data.examples import with_system
 from burnish.data.records import BadRow
 from burnish.data.rendering import Passage
 from burnish.evaluation.transcripts import Ending, Transcript, spoken
+from burnish.rewards import Scene
 from burnish.sampling import Response
 from burnish.templates import Message
 from burnish.templates.tool_calls import CallFormat, reply_message
@@ -41,6 +42,7 @@ class Dialogue:
         """Tokens added since the opening."""
         self._text, tokens, images = encoder.prompt(self._opening, tools, images=problem.images)
         self.sequence = TokenSequence(tokens, (False,) * len(tokens), images)
+        self._scene = Scene(messages, tools, tokens, tokens, ())
 
     def add_turn(self, response: Response) -> None:
         assert self._encoder.template is not None
@@ -52,6 +54,7 @@ class Dialogue:
             reply = self._encoder.template.markers.split(self._text, text)
             self.messages.append(reply_message(*reply))
         self.turns.append(response)
+        self._scene = replace(self._scene, before_reply=self.sequence.tokens, reply=response.tokens)
         self._extend(response.tokens, trained=True)
 
     def add_observation(self, messages: Sequence[Message], stop_ids: frozenset[int]) -> None:
@@ -68,12 +71,21 @@ class Dialogue:
             self.sequence = TokenSequence(tokens, (False,) * len(tokens), images)
         self._text = text
 
-    def transcript(self, ending: Ending, reward: float) -> Transcript:
+    def transcript(self, ending: Ending, reward: float | None, limit: int) -> Transcript:
         sequences = tuple(s for s in (*self._finished, self.sequence) if s.targets)
         last = spoken(self.turns[-1]) if self.turns else ()
         text = self._encoder.tokenizer.decode(last, skip_special_tokens=True)
         return Transcript(
-            self._problem, Episode(sequences), self.turns, text, ending, self.messages, reward
+            self._problem,
+            Episode(sequences),
+            self.turns,
+            text,
+            ending,
+            self.messages,
+            reward,
+            self._scene,
+            self.spent,
+            limit,
         )
 
     def _bridge(self, text: str, reply: Message, stop_ids: frozenset[int]) -> list[int] | None:

@@ -1,6 +1,6 @@
 """Play episodes in an environment. They take their turns together, so sampling stays batched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -13,6 +13,7 @@ from burnish.data.records import BadRow
 from burnish.errors import InputError
 from burnish.evaluation.dialogue import Dialogue
 from burnish.evaluation.transcripts import Ending, Seeded, Transcript
+from burnish.rewards import Attempt
 from burnish.rewards.environments import Environment, Reaction
 from burnish.sampling import Request, Response, Sample, SamplingSettings
 from burnish.seeds import derive_seed
@@ -30,14 +31,10 @@ class _Play:
     reward: float = 0.0
     ending: Ending | None = None
     failure: Failure | None = None
+    stepped: bool = False
 
     def fail(self, failure: Failure) -> None:
         self.ending, self.failure = "failure", failure
-
-    def transcript(self) -> Transcript:
-        if self.dialogue is None:
-            return Transcript(self.problem, Episode(()), (), "", "failure")
-        return self.dialogue.transcript(self.ending or "turns", self.reward)
 
 
 class Player:
@@ -46,28 +43,52 @@ class Player:
             raise InputError("environment: turns need a chat template. Set model.chat_template.")
         self.environment, self._template = environment, encoder.template
         self._encoder, self._max_length = encoder, max_length
+        self._budget = int(environment.settings.max_tokens)
 
     def opening(self, problem: Problem) -> TokenSequence:
         """What the model would first read. It also shows whether the environment starts at all."""
-        (play,) = self._open([(0, problem)], 1)
-        self.environment.release([play.instance])
-        if play.failure:
-            self.environment.account([play.failure], 1)
-        return play.dialogue.sequence
+        return self._only_open(problem).sequence
+
+    def staged(self, attempt: Attempt) -> Attempt:
+        """A made-up response as an episode's first reply. The environment never sees it."""
+        dialogue, tokens = self._only_open(attempt.problem), attempt.tokens
+        dialogue.add_turn(Response(tokens, (0.0,) * len(tokens), "length", 0))
+        return dialogue.transcript("length", None, self._budget).attempt
 
     def play(
-        self, problems: Seeded, count: int, sample: Sample, settings: SamplingSettings
+        self,
+        problems: Seeded,
+        count: int,
+        sample: Sample,
+        settings: SamplingSettings,
+        steps_done: int = 0,
     ) -> list[Transcript]:
         plays = self._open(problems, count)
+        resets = [play.failure for play in plays]
         try:
             for turn in range(self.environment.settings.max_turns):
                 if running := [play for play in plays if not play.ending]:
-                    self._speak(running, turn, sample, settings)
+                    for limit, batch in self._by_limit(running, settings.max_new_tokens):
+                        self._speak(batch, turn, sample, replace(settings, max_new_tokens=limit))
                     self._listen([play for play in running if not play.ending], turn, settings)
         finally:
             self.environment.release([play.instance for play in plays])
-        self.environment.account([play.failure for play in plays if play.failure], len(plays))
-        return [play.transcript() for play in plays]
+        steps = [play.failure for play in plays if play.stepped]
+        self.environment.account(resets, steps, at_start=steps_done == 0)
+        return [self._transcript(play) for play in plays]
+
+    def _transcript(self, play: _Play) -> Transcript:
+        if play.dialogue is None:
+            return Transcript(play.problem, Episode(()), (), "", "failure")
+        reward = play.reward if self.environment.settings.may_score else None
+        return play.dialogue.transcript(play.ending or "turns", reward, self._budget)
+
+    def _only_open(self, problem: Problem) -> Dialogue:
+        (play,) = self._open([(0, problem)], 1)
+        self.environment.release([play.instance])
+        if play.failure:
+            raise InputError(self.environment.explain(play.failure))
+        return play.dialogue
 
     def _open(self, problems: Seeded, count: int) -> list[_Play]:
         plays = [_Play(p, derive_seed(seed, i)) for seed, p in problems for i in range(count)]
@@ -86,6 +107,14 @@ class Player:
                 play.fail(Failure(CallError(f"opened a chat that cannot be used: {cause}")))
         return plays
 
+    def _by_limit(self, plays: Sequence[_Play], most: int) -> Iterator[tuple[int, list[_Play]]]:
+        """Plays share a limit above their own, unless it could take them beyond the context."""
+        while plays:
+            limit = min(most, max(map(self._room, plays)))
+            fitting = [play for play in plays if self._room_in_context(play) >= limit]
+            plays = [play for play in plays if self._room_in_context(play) < limit]
+            yield limit, fitting
+
     def _speak(
         self, plays: Sequence[_Play], turn: int, sample: Sample, settings: SamplingSettings
     ) -> None:
@@ -93,8 +122,7 @@ class Player:
             Request(read.tokens, tuple(derive_seed(p.seed, turn) for p in alike), read.images)
             for read, alike in groupby(plays, key=lambda play: play.dialogue.sequence)
         ]
-        limit = min(settings.max_new_tokens, max(map(self._room, plays)))
-        groups = sample(requests, replace(settings, max_new_tokens=limit))
+        groups = sample(requests, settings)
         for play, response in zip(plays, (r for group in groups for r in group), strict=True):
             play.dialogue.add_turn(response := _within(response, self._room(play)))
             play.ending = "length" if response.stop_reason == "length" else None
@@ -102,6 +130,7 @@ class Player:
     def _listen(self, plays: Sequence[_Play], turn: int, settings: SamplingSettings) -> None:
         turns = [(play.instance, play.dialogue.messages[-1]) for play in plays]
         for play, reaction in zip(plays, self.environment.step(turns), strict=True):
+            play.stepped = True
             if isinstance(reaction, Failure):
                 play.fail(reaction)
                 continue
@@ -119,8 +148,10 @@ class Player:
             play.fail(Failure(CallError(f"continued a chat that cannot be used: {cause}")))
 
     def _room(self, play: _Play) -> int:
-        budget, dialogue = int(self.environment.settings.max_tokens), play.dialogue
-        return min(budget - dialogue.spent, self._max_length - len(dialogue.sequence.tokens))
+        return min(self._budget - play.dialogue.spent, self._room_in_context(play))
+
+    def _room_in_context(self, play: _Play) -> int:
+        return self._max_length - len(play.dialogue.sequence.tokens)
 
     @cached_property
     def _call_format(self) -> CallFormat:

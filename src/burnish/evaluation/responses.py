@@ -6,7 +6,7 @@ from typing import Any
 
 from burnish.evaluation.playing import Player
 from burnish.evaluation.transcripts import Seeded, Transcript, respond
-from burnish.rewards import Attempt, Context, Rewards, Scored
+from burnish.rewards import Context, Rewards, Scored
 from burnish.sampling import Sample, SamplingSettings
 
 
@@ -18,8 +18,7 @@ class Outcome:
 
     @property
     def unscored(self) -> bool:
-        """A run without rewards has no scores to miss."""
-        return _failed(self.transcript) or (self.score.reward is None and bool(self.score.parts))
+        return self.score.gap is not None
 
 
 Group = list[Outcome]
@@ -41,7 +40,7 @@ class Judge:
     ) -> list[Group]:
         """`count` scored responses to each problem."""
         if self.player:
-            transcripts = self.player.play(problems, count, sample, settings)
+            transcripts = self.player.play(problems, count, sample, settings, context.steps_done)
             context.counts["environment_failures"] += sum(map(_failed, transcripts))
         else:
             transcripts = respond(self.tokenizer, problems, count, sample, settings)
@@ -49,14 +48,12 @@ class Judge:
         return [outcomes[start : start + count] for start in range(0, len(outcomes), count)]
 
     def _scored(self, transcripts: Sequence[Transcript], context: Context) -> Iterator[Outcome]:
-        attempts = [
-            Attempt(t.problem, t.tokens, t.text, t.messages) for t in transcripts if not _failed(t)
-        ]
+        attempts = [transcript.attempt for transcript in transcripts if not _failed(transcript)]
         context.extras.clear()
         scores = enumerate(self.rewards.score(attempts, context) if attempts else ())
         for transcript in transcripts:
             if _failed(transcript):
-                yield Outcome(transcript, Scored(None, {}), {})
+                yield Outcome(transcript, Scored(None, {}, "failed"), {})
                 continue
             index, score = next(scores)
             extras = {
@@ -76,5 +73,7 @@ def _failed(transcript: Transcript) -> bool:
 def _with_own_reward(score: Scored, own: float | None) -> Scored:
     if own is None:
         return score
-    others = score.reward if score.parts else 0.0
-    return Scored(None if others is None else others + own, {**score.parts, "environment": own})
+    parts = {**score.parts, "environment": own}
+    if score.gap == "failed":
+        return Scored(None, parts, "failed")
+    return Scored((score.reward or 0.0) + own, parts)

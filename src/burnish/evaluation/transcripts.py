@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from burnish.batch import Episode
 from burnish.data import Problem
+from burnish.rewards import Attempt, Scene
 from burnish.sampling import Request, Response, Sample, SamplingSettings
 from burnish.seeds import derive_seed
 from burnish.templates import Message
@@ -25,8 +26,24 @@ class Transcript:
     """The last reply."""
     ending: Ending
     messages: Sequence[Message] = ()
+    """This and what follows come from an environment."""
     reward: float | None = None
-    """Like `messages`, from an environment."""
+    scene: Scene | None = None
+    added: int = 0
+    """Tokens after the opening, with the environment's."""
+    limit: int | None = None
+    """The most that may be added."""
+
+    @property
+    def attempt(self) -> Attempt:
+        return Attempt(self.problem, self.tokens, self.text, self.messages, self.scene)
+
+    @property
+    def spent(self) -> int:
+        """Tokens that count against the limit. An episode that was cut off has used it all."""
+        if self.limit is None:
+            return len(self.tokens)
+        return self.limit if self.ending == "length" else self.added
 
     @property
     def tokens(self) -> tuple[int, ...]:

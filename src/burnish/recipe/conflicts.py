@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from burnish.errors import did_you_mean
 from burnish.recipe.data import ROLES
 from burnish.recipe.methods import LOSSES, Distill, OnlineMethod
+from burnish.recipe.rewards import RewardSettings
 
 if TYPE_CHECKING:
     from burnish.recipe.schema import Recipe
@@ -24,7 +25,8 @@ def idle_sections(recipe: "Recipe") -> tuple[str, ...]:
 
 def learns_from_rewards(recipe: "Recipe") -> bool:
     wanted = not isinstance(recipe.method, Distill) or recipe.method.task_reward
-    return wanted and bool(recipe.reward or recipe.environment)
+    weighted = any(RewardSettings.of(item).weight for item in recipe.reward)
+    return wanted and (weighted or bool(recipe.environment and recipe.environment.may_score))
 
 
 def conflicts(recipe: "Recipe") -> Iterator[str]:
@@ -53,9 +55,9 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
 
 
 def _rewards(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
-    may_score = recipe.environment and recipe.environment.name != "calculator"
-    if not (recipe.reward or may_score or isinstance(method, Distill)):
-        yield "reward: required, but missing"
+    if not (learns_from_rewards(recipe) or isinstance(method, Distill)):
+        idle = "every weight is 0, so there is nothing to learn from. Give one a weight"
+        yield f"reward: {idle if recipe.reward else 'required, but missing'}"
     if not learns_from_rewards(recipe):
         for name in method.changed(*_ON_REWARDS) if isinstance(method, Distill) else ():
             yield f"method.{name} acts on the task's reward, which this run does not learn from"

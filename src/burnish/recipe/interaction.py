@@ -22,6 +22,11 @@ class Interaction(Section):
     concurrency: Count = 1
     """Episodes that are stepped at the same time."""
 
+    @property
+    def may_score(self) -> bool:
+        """The calculator leaves all judging to the recipe's rewards."""
+        return self.name != "calculator"
+
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, value: Any) -> Any:

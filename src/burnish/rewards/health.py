@@ -21,7 +21,8 @@ class Health:
     def see(self, attempts: Sequence[Attempt], scores: Sequence[Score], context: Context) -> None:
         """A step is bad if the reward failed on more than half of its responses."""
         failures = [score for score in scores if isinstance(score, Failure)]
-        is_new, self._is_new = self._is_new, False
+        # A resumed run must fare as one that went on, for which no later use is the first.
+        is_first, self._is_new = self._is_new and context.steps_done == 0, False
         is_bad = 2 * len(failures) > len(scores)
         self._bad_steps = self._bad_steps | {context.steps_done} if is_bad else set()
         if not failures:
@@ -29,7 +30,7 @@ class Health:
         context.counts[f"reward_{self._reward.name}_failures"] += len(failures)
         reason = Counter(failure.reason for failure in failures).most_common(1)[0][0]
         cause = f"{self._reward.label} {reason.rstrip('.')}."
-        if len(failures) == len(scores) and _is_broken(attempts, failures, context, is_new):
+        if len(failures) == len(scores) and _is_broken(attempts, failures, is_first):
             raise InputError(f"reward: {cause}") from failures[0].error
         if len(self._bad_steps) >= _BAD_STEPS_TO_STOP:
             raise Outage(
@@ -43,16 +44,12 @@ class Health:
         )
 
 
-def _is_broken(
-    attempts: Sequence[Attempt], failures: Sequence[Failure], context: Context, is_new: bool
-) -> bool:
+def _is_broken(attempts: Sequence[Attempt], failures: Sequence[Failure], is_first: bool) -> bool:
     """Whether failures of every response leave nothing to wait for."""
     if any(isinstance(failure.error, NoScore) for failure in failures):
         return False
-    if is_new and context.steps_done == 0:
+    if is_first:
         return True
-    if all(failure.worth_retrying for failure in failures):
-        return is_new  # A resumed run whose scorer is still down.
     # A mistake in the code that shows on several prompts is not about any one response.
     several = len({id(attempt.problem) for attempt in attempts}) > 1
     return several and all(f.is_exception and not f.worth_retrying for f in failures)

@@ -18,24 +18,35 @@ class Texts:
 
     tokenizer: Any = None
 
-    def prompt(self, problem: Problem) -> str:
+    def prompt(self, attempt: Attempt) -> str:
+        """In an environment, the opening."""
+        problem, scene = attempt.problem, attempt.scene
         if self.tokenizer is not None:
-            return self.tokenizer.decode(problem.tokens, skip_special_tokens=False)
-        if isinstance(problem.prompt, str):
-            return problem.prompt
-        return "".join(f"{message['content']}\n" for message in problem.prompt)
+            return self._decode(scene.opening_tokens if scene else problem.tokens)
+        prompt = scene.opening if scene else problem.prompt
+        return prompt if isinstance(prompt, str) else "".join(f"{m['content']}\n" for m in prompt)
+
+    def before_reply(self, attempt: Attempt) -> str:
+        """What the response continues: the prompt, or an environment's chat until then."""
+        if attempt.scene and self.tokenizer is not None:
+            return self._decode(attempt.scene.before_reply)
+        return self.prompt(attempt)
 
     def query(self, attempt: Attempt) -> str:
-        """The prompt and the response."""
+        """The prompt and the response. In an environment, the chat up to its last reply."""
         if self.tokenizer is None:
-            return self.prompt(attempt.problem) + attempt.text
-        tokens = (*attempt.problem.tokens, *attempt.tokens)
-        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+            return self.prompt(attempt) + attempt.text
+        if scene := attempt.scene:
+            return self._decode((*scene.before_reply, *scene.reply))
+        return self._decode((*attempt.problem.tokens, *attempt.tokens))
 
     def made_up(self, problem: Problem) -> Attempt:
         text = problem.answer or "I do not know."
         tokens = self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else [0]
         return Attempt(problem, tuple(tokens), text)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 def ground_truth(problem: Problem) -> Any:

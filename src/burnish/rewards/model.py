@@ -76,12 +76,12 @@ class ModelReward:
         problem, prompt = attempt.problem, attempt.problem.prompt
         images = problem.images if self._source.processor else ()
         example: Chat | Text
-        if isinstance(prompt, str) and not attempt.messages:
+        if scene := attempt.scene:
+            example = Chat([*scene.opening, *attempt.messages], scene.tools, images=images)
+        elif isinstance(prompt, str):
             example = Text(prompt, attempt.text, is_exchange=True, images=images)
         else:
-            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            said = attempt.messages or [{"role": "assistant", "content": attempt.text}]
-            example = Chat([*asked, *said], images=images)
+            example = Chat([*prompt, {"role": "assistant", "content": attempt.text}], images=images)
         try:
             return self._encoder.renderer.whole(example).passages[0]
         except (BadRow, TemplateRefusal) as cause:

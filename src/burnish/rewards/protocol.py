@@ -18,13 +18,26 @@ class NoScore(CallError):
 
 
 @dataclass(frozen=True)
+class Scene:
+    """What the model really read in an environment, which need not hold the row's prompt."""
+
+    opening: Sequence[Message]
+    tools: list[dict[str, Any]] | None
+    opening_tokens: tuple[int, ...]
+    before_reply: tuple[int, ...]
+    """All that the model read before its last reply."""
+    reply: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Attempt:
     problem: Problem
     tokens: tuple[int, ...]
     text: str
     """The response. In an environment, the last reply."""
     messages: Sequence[Message] = ()
-    """In an environment: all that follows the prompt, the assistant's turns and the tools'."""
+    """In an environment: all that follows the opening, the assistant's turns and the tools'."""
+    scene: Scene | None = None
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class RemoteReward(CalledReward):
         queries = [self._texts.query(attempt) for attempt in attempts]
         # Parquet's dates and decimals have no JSON form of their own.
         truths = json.loads(stable_json([ground_truth(problem) for problem in problems]))
-        body: dict[str, Any] = {"prompts": [self._texts.prompt(problem) for problem in problems]}
+        body: dict[str, Any] = {"prompts": [self._texts.prompt(attempt) for attempt in attempts]}
         if self._protocol != "lightrft":
             body |= {"query": queries, "labels": truths}
         if self._protocol != "openrlhf":

@@ -109,7 +109,7 @@ def _easyr1(offer: Offer) -> Arguments:
 
 def _openrlhf(offer: Offer) -> Arguments:
     queries = [offer.texts.query(attempt) for attempt in offer.attempts]
-    prompts = [offer.texts.prompt(attempt.problem) for attempt in offer.attempts]
+    prompts = [offer.texts.prompt(attempt) for attempt in offer.attempts]
     return (queries, prompts, [ground_truth(attempt.problem) for attempt in offer.attempts]), {}
 
 

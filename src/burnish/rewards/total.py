@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from burnish.calling import Failure
 from burnish.data import Problem
@@ -23,9 +23,11 @@ _NOT_FINITE = Failure(NoScore("gave NaN, an infinity or no number"))
 @dataclass(frozen=True)
 class Scored:
     reward: float | None
-    """None where no reward applied or one failed. That is not the same as a wrong answer."""
+    """None is not the same as a wrong answer."""
     parts: dict[str, float | None]
     """Before weighting."""
+    gap: Literal["failed", "none applied"] | None = None
+    """Why the reward is missing. Where no reward has a weight, there is none to miss."""
 
 
 class Rewards:
@@ -58,11 +60,16 @@ class Rewards:
         for reward in self._rewards:
             reward.check(problems)
 
-    def try_once(self, problem: Problem) -> list[str]:
-        """A line for each reward. Functions and remote scorers score a made-up response."""
-        lines = []
+    def try_once(
+        self, problem: Problem, staged: Callable[[Attempt], Attempt] = lambda attempt: attempt
+    ) -> list[str]:
+        """A line for each reward. Functions and remote scorers score a made-up response.
+
+        `staged` puts that response into an environment.
+        """
+        attempt, lines = staged(self._texts.made_up(problem)), []
         for reward, weight in zip(self._rewards, self._weights, strict=True):
-            trial = self._trial(reward, problem) if isinstance(reward, CalledReward) else ""
+            trial = self._trial(reward, attempt) if isinstance(reward, CalledReward) else ""
             lines.append(f"{reward.name}: {reward.description}, weight {weight:g}{trial}")
         return lines
 
@@ -77,27 +84,28 @@ class Rewards:
         for reward in self._rewards:
             reward.close()
 
-    def _trial(self, reward: Reward, problem: Problem) -> str:
-        attempt = self._texts.made_up(problem)
+    def _trial(self, reward: Reward, attempt: Attempt) -> str:
         (score,) = reward([attempt], Context(steps=1))
         if isinstance(score, Failure):
             raise InputError(
                 f"reward: {reward.label} {score.reason.rstrip('.')}. It was tried on "
-                f"{problem.place}, with the response {attempt.text[:60]!r}."
+                f"{attempt.problem.place}, with the response {attempt.text[:60]!r}."
             ) from score.error
         verdict = "does not apply to" if score is None else f"gives {score:g} to"
         return f"; {verdict} the response {attempt.text[:40]!r}"
 
     def _add(self, scores: Sequence[Score]) -> Scored:
-        weighted = list(zip(self._weights, scores, strict=True))
+        weighted = [(w, score) for w, score in zip(self._weights, scores, strict=True) if w]
         terms = [weight * score for weight, score in weighted if isinstance(score, float)]
-        failed = any(weight and isinstance(score, Failure) for weight, score in weighted)
-        usable = terms and not failed and math.isfinite(sum(terms))
         parts = {
             reward.name: score if isinstance(score, float) else None
             for reward, score in zip(self._rewards, scores, strict=True)
         }
-        return Scored(sum(terms) if usable else None, parts)
+        if any(isinstance(s, Failure) for _, s in weighted) or not math.isfinite(sum(terms)):
+            return Scored(None, parts, "failed")
+        if not terms:
+            return Scored(None, parts, "none applied" if weighted else None)
+        return Scored(sum(terms), parts)
 
 
 def _checked(score: Score) -> Score:

@@ -151,14 +151,25 @@ def _critic(name: str | None, asked: Model, policy: ModelSource) -> ModelSource:
             }
             settings = policy.settings.model_copy(update=own)
             return open_model(settings, policy.base.commit, scalar=True)
-        check_starting_point(Path(name).expanduser())
-        stored = open_trained(name, trust_remote_code=asked.trust_remote_code)
-        _check_vocabulary(stored, policy, "model.name")
-        if stored.vocabulary < policy.vocabulary:
-            raise InputError(f"model.name: {name} has embeddings for fewer tokens than the policy.")
-        lora = Lora() if lora and stored.adapter else lora
-        settings = Model(name=name, lora=lora, trust_remote_code=asked.trust_remote_code)
-        return open_model(settings, scalar=True)
+        return _named_critic(name, lora, policy)
+
+
+def _named_critic(name: str, lora: Lora | None, policy: ModelSource) -> ModelSource:
+    check_starting_point(Path(name).expanduser())
+    like = policy.settings
+    stored = open_trained(name, trust_remote_code=like.trust_remote_code)
+    _check_vocabulary(stored, policy, "model.name")
+    if stored.vocabulary < policy.vocabulary:
+        raise InputError(f"model.name: {name} has embeddings for fewer tokens than the policy.")
+    packs = lora and like.quantization == "nf4" and not stored.stores_mxfp4
+    settings = Model(
+        name=name,
+        lora=Lora() if lora and stored.adapter else lora,
+        quantization="nf4" if packs else "auto",
+        freeze_vision=like.freeze_vision and stored.processor is not None,
+        trust_remote_code=like.trust_remote_code,
+    )
+    return open_model(settings, scalar=True)
 
 
 def _teacher(name: str, recipe: Recipe, student: ModelSource) -> ModelSource | Server:

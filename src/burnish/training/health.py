@@ -13,10 +13,9 @@ _STEPS_BEFORE_WARNING = 5
 _COLLAPSED_ENTROPY = 0.015
 
 _SYMPTOMS: dict[str, Callable[[Mapping[str, Any]], bool]] = {
-    "no group has had signal: all responses to a prompt got the same reward, so there is nothing "
-    "to learn from. The problems may be too hard or too easy, or the reward may be wrong": (
-        lambda line: line.get("tied_share") == 1
-    ),
+    "no group has had signal: all responses to a prompt got the same reward, so the reward does "
+    "not say which is better. The problems may be too hard or too easy, or the reward may be "
+    "wrong": (lambda line: line.get("tied_share") == 1),
     "every response has been cut off at the length limit, so the model is never seen to finish. "
     "Raise sampling.max_new_tokens, or check that the model knows its chat template": (
         lambda line: line.get("truncated_share") == 1

@@ -19,11 +19,15 @@ from burnish.training.plan import OnlinePlan, Plan
 
 log = logging.getLogger(__name__)
 
+_PRETRAIN = "pretrain"
 _PACKAGES = ("burnish", "torch", "transformers", "tokenizers", "peft", "numpy", "math-verify")
 
 
 def describe(plan: Plan) -> dict[str, Any]:
     source = plan.source
+    parts: dict[str, Part[Any]] = {str(role): part for role, part in plan.data.items()}
+    if isinstance(plan, OnlinePlan) and plan.companions.pretraining:
+        parts[_PRETRAIN] = plan.companions.pretraining
     return {
         "versions": {"python": python_version()} | {name: version(name) for name in _PACKAGES},
         "hardware": plan.hardware.describe(),
@@ -32,7 +36,7 @@ def describe(plan: Plan) -> dict[str, Any]:
             "revision": (source.adapter or source.base).commit,
             "fingerprint": source.fingerprint(),
         },
-        "data": {role: _describe_part(part) for role, part in plan.data.items()},
+        "data": {role: _describe_part(part) for role, part in parts.items()},
         "rewards": plan.rewards.fingerprints,
         "companions": dict(plan.companions.fingerprints) if isinstance(plan, OnlinePlan) else {},
         "steps": plan.steps,
@@ -93,6 +97,8 @@ def _changed_inputs(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Itera
             f"model.name: the files of {recipe['model']['name']}": manifest["model"]["fingerprint"]
         }
         for role, part in manifest["data"].items():
+            if role == _PRETRAIN:  # It is among the companions.
+                continue
             origin = recipe["data"].get(role) or recipe["data"]["train"]
             key = f"data.{role}: the rows of {origin}, or their tokens,"
             found[key] = f"{part['rows']} rows, {part['fingerprint'][:12]}"

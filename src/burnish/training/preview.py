@@ -40,8 +40,15 @@ def _report(plan: Plan, samples: int) -> PlanReport:
         fits=fit.fits,
         advice=[] if fit.fits else [too_large(plan, fit), *fitter.advice()],
         disk_bytes=disk,
-        rewards=redact(plan.rewards.try_once(train[0])),
+        rewards=redact(_trials(plan, train[0])),
     )
+
+
+def _trials(plan: Plan, row: Any) -> list[str]:
+    if not isinstance(plan, OnlinePlan):
+        return []
+    player = plan.companions.player
+    return plan.rewards.try_once(row, player.staged) if player else plan.rewards.try_once(row)
 
 
 def _describe(part: Part[Any], plan: Plan) -> dict[str, Any]:

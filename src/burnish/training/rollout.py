@@ -70,7 +70,8 @@ class Collector:
         method, limit = self._method, self._plan.response_limit
         lengths = torch.tensor([[len(o.transcript.tokens) for o in group] for group in groups])
         buffer = method.buffer_tokens(limit)
-        penalties = overlong_penalties(lengths, limit, buffer, method.overlong_penalty)
+        spent = torch.tensor([[o.transcript.spent for o in group] for group in groups])
+        penalties = overlong_penalties(spent, limit, buffer, method.overlong_penalty)
         if learns_from_rewards(self._plan.recipe):
             return Rollout(groups, sampled, lengths, penalties, rewards_of(groups) + penalties)
         failed = torch.tensor([[o.transcript.ending == "failure" for o in g] for g in groups])

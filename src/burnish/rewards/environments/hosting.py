@@ -46,12 +46,15 @@ class Environment:
         self._make = partial(self._code.function, **settings.args)
         # A step may have had its effect before it failed, so it is never tried again.
         self._caller = Caller(settings.concurrency, settings.timeout, retries=0, check=check)
-        self._bad_rollouts, self._has_worked = 0, False
+        self._bad_rollouts = 0
+        self._working: set[str] = set()
         self._check_class()
 
     def reset(self, starts: Sequence[tuple[int, Problem]]) -> list[Opening | Failure]:
         """Each problem comes with the seed of its group, so that a group starts alike."""
         made = self._caller.map([self._make] * len(starts))
+        for instance in (instance for instance in made if not isinstance(instance, Failure)):
+            self._check_methods(instance)  # A factory function's object is first seen here.
         calls = [partial(_reset, *pair) for pair in zip(made, starts, strict=True)]
         results = zip(made, starts, self._caller.map(calls), strict=True)
         return [
@@ -69,18 +72,33 @@ class Environment:
         if failures := [r for r in self._caller.map(closing) if isinstance(r, Failure)]:
             log.warning("environment: closing, %s %s.", self._code.label, failures[0].reason)
 
-    def account(self, failures: Sequence[Failure], episodes: int) -> None:
-        """Warn of a rollout's failures, and stop if they are the rule."""
-        self._has_worked |= len(failures) < episodes
-        self._bad_rollouts = self._bad_rollouts + 1 if 2 * len(failures) > episodes else 0
+    def account(
+        self, resets: Sequence[Failure | None], steps: Sequence[Failure | None], at_start: bool
+    ) -> None:
+        """Warn of a rollout's failures, and stop if they are the rule.
+
+        `resets` has an entry for each episode, and `steps` for each that was stepped: one that is
+        cut off in its first reply says nothing about `step`.
+        """
+        for method, results in (("reset", resets), ("step", steps)):
+            if None in results:
+                self._working.add(method)
+            elif at_start and method not in self._working and (first := next(iter(results), None)):
+                raise InputError(self.explain(first))
+        failures = [failure for failure in (*resets, *steps) if failure]
+        if 2 * len(failures) > len(resets) or 2 * steps.count(None) < len(steps):
+            self._bad_rollouts += 1
+        elif steps:
+            self._bad_rollouts = 0
         if not failures:
             return
-        cause = f"environment: {self._code.label} {failures[0].reason.rstrip('.')}."
-        if not self._has_worked:
-            raise InputError(cause)
+        cause = self.explain(failures[0])
         if self._bad_rollouts >= _BAD_ROLLOUTS_TO_STOP:
             raise Outage(f"{cause} Most episodes of {self._bad_rollouts} rollouts failed.")
-        log.warning("%s %d of %d episodes are left out.", cause, len(failures), episodes)
+        log.warning("%s %d of %d episodes are left out.", cause, len(failures), len(resets))
+
+    def explain(self, failure: Failure) -> str:
+        return f"environment: {self._code.label} {failure.reason.rstrip('.')}."
 
     def close(self) -> None:
         self._caller.close()
@@ -91,11 +109,30 @@ class Environment:
             inspect.signature(kind).bind(**self.settings.args)
         except TypeError as error:
             raise InputError(f"environment.args: {label} cannot be made: {error}.") from None
-        for name, parameters in _METHODS.items() if inspect.isclass(kind) else ():
-            if not callable(getattr(kind, name, None)):
+        if inspect.isclass(kind):
+            self._check_methods(kind)
+
+    def _check_methods(self, owner: Any) -> None:
+        for name, parameters in _METHODS.items():
+            if not _has_method(owner, name, parameters):
                 raise InputError(
-                    f"environment: {label} needs a method {name}(self, {', '.join(parameters)})."
+                    f"environment: {self._code.label} needs a method "
+                    f"{name}(self, {', '.join(parameters)})."
                 )
+
+
+def _has_method(owner: Any, name: str, parameters: Sequence[str]) -> bool:
+    """`owner` is a class or an instance."""
+    if not callable(method := getattr(owner, name, None)):
+        return False
+    is_unbound = inspect.isclass(owner) and inspect.isfunction(inspect.getattr_static(owner, name))
+    try:
+        inspect.signature(method, follow_wrapped=False).bind(*["self"] * is_unbound, *parameters)
+    except TypeError:
+        return False
+    except ValueError:  # Native code need not tell its signature.
+        pass
+    return True
 
 
 def _load(name: str | Callable[..., Any]) -> user_code.UserCode:

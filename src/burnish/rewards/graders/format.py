@@ -30,5 +30,5 @@ class FormatReward:
 
     def _whole(self, attempt: Attempt) -> str:
         """Some chat templates open the think block themselves, at the end of the prompt."""
-        _, tag, after = self._texts.prompt(attempt.problem).rpartition(_THINK)
+        _, tag, after = self._texts.before_reply(attempt).rpartition(_THINK)
         return tag + after + attempt.text if tag and not after.strip() else attempt.text
