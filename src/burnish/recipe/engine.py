@@ -17,7 +17,7 @@ class Engine(Section):
     """What samples the responses: the model in training, or a server."""
     slots: Count | Auto = "auto"
     """Responses that are generated at the same time; with servers, on each replica."""
-    lag: Literal[0] = 0
+    lag: Natural = 0
     """Sample each rollout this many steps early, so that servers work while the model trains."""
     url: OneOrMore[Text] = []
     """The address of each running replica. Without one, Burnish starts and stops the servers."""

@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _STATE_FILE = "state.json"
 CRITIC_FOLDER = "critic"
-PENDING_FILE = "pending.json"
-TRAINING_STATE = (_STATE_FILE, "optimizer.safetensors", CRITIC_FOLDER, PENDING_FILE)
+PENDING_FOLDER = "pending"
+TRAINING_STATE = (_STATE_FILE, "optimizer.safetensors", CRITIC_FOLDER, PENDING_FOLDER)
 """What a checkpoint holds besides a model."""
 _NAME = re.compile(r"step-(\d+)")
 

@@ -4,6 +4,7 @@ import resource
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from burnish.batch import Episode
 from burnish.errors import InputError
@@ -45,26 +46,32 @@ class ServerSampler:
         self._limits = Limits(slots, engine.timeout, engine.max_wait)
         self._publisher = Publisher(plan, learner)
         self._fleet: Fleet | None = None
+        self._checked = False
         self.sleeps = sleeps(plan.recipe)
         closing.callback(self._publisher.clear)
 
     @contextmanager
     def serving(
-        self, weight_version: int, meanwhile: Callable[[], None] = lambda: None
+        self,
+        weight_version: int,
+        meanwhile: Callable[[], None] = lambda: None,
+        copy: Path | None = None,
     ) -> Iterator[Sample]:
         """`meanwhile` is called whenever the servers have been given requests to work on.
+        `copy` holds weights from `keep_last_weights`, to be served in place of the learner's.
 
         The weights are sent each time. Their version does not show that a server has lost them
         in its sleep, or that the learner has gone back to its best checkpoint.
         """
-        weights, is_first = self._publisher.publish(weight_version), self._fleet is None
+        weights = self._publisher.publish(weight_version, copy)
         if self.sleeps:
             release_memory()
         self._fleet = fleet = self._fleet or self._connect(weights)
         fleet.load(weights, wake=self.sleeps)
-        if is_first:
+        if not (self._checked or copy):
             self._check_reporting(fleet, weights)
             self._check_model(fleet, weights)
+            self._checked = True
 
         def sample(requests: Sequence[Request], settings: SamplingSettings) -> list[list[Response]]:
             if any(request.images for request in requests):
@@ -74,6 +81,9 @@ class ServerSampler:
         yield sample
         if self.sleeps:
             fleet.sleep()
+
+    def keep_last_weights(self, folder: Path) -> None:
+        self._publisher.keep_last(folder)
 
     def _connect(self, weights: Weights) -> Fleet:
         _allow_many_connections()

@@ -1,13 +1,11 @@
 """One step of the online loop: sample, score, assign credit, learn."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from burnish.errors import NonFiniteError
 from burnish.evaluation.held_out import mean_over_problems, seeded, summarise
 from burnish.evaluation.responses import Group, Judge, outcomes_of
 from burnish.learner import Update
@@ -19,12 +17,12 @@ from burnish.sampling import Sampler
 from burnish.training import records
 from burnish.training.credit import Assessor, Credit, Running
 from burnish.training.lessons import Part, joined, run_updates
+from burnish.training.lookahead import Lookahead
+from burnish.training.pending import Pending
 from burnish.training.pretraining import PretrainingMix
-from burnish.training.rollout import Collector, Rollout
+from burnish.training.rollout import Collector
 from burnish.training.stopwatch import Stopwatch
 from burnish.training.trainer import StepResult
-
-log = logging.getLogger(__name__)
 
 
 class OnlineTrainer:
@@ -34,7 +32,7 @@ class OnlineTrainer:
         self._plan = plan = assessor.plan
         self._method = method = plan.method
         self._judge = Judge(plan.source.tokenizer, plan.rewards, plan.companions.player)
-        self._collector = Collector(plan, self._judge)
+        self._lookahead = Lookahead(plan, Collector(plan, self._judge), sampler, self.learner)
         self._running = Running(method.kl.coef if method.kl else 0.0)
         rows, mixed = plan.companions.pretraining, method.pretrain
         self._pretraining = PretrainingMix(rows, mixed, plan.recipe) if rows and mixed else None
@@ -45,25 +43,13 @@ class OnlineTrainer:
         return self.learner.weight_version + critics
 
     def step(self, step: int, cursor: int) -> StepResult:
-        clock, context = Stopwatch(), Context(step - 1, self._plan.steps)
-        rollout = self._collect(step, cursor, context, clock)
-        if rollout is None:
-            metrics = {"step": step, **records.NO_ROLLOUT, "lr": self._rate(step, 0)}
-            return StepResult(metrics | clock.metrics(), self._collector.rows_wanted(cursor))
-        credit = self._assessor.assess(step, rollout, self._running, clock)
-        with clock.timing("update"):
-            learned = self._learn(step, credit)
-        self._running = credit.running
-        metrics = {"step": step, **learned, **records.rollout_metrics(rollout, self._plan)}
-        metrics |= credit.metrics | context.counts | clock.metrics()
-        metrics["skipped"] += metrics.pop("critic_skipped", 0)
-        metrics = records.with_additions(metrics, {k: fmean(v) for k, v in context.metrics.items()})
-        samples = records.sample_records(
-            step, rollout, credit.experience, credit.columns["advantage"]
-        )
-        return StepResult(metrics, len(rollout.sampled), list(samples))
+        clock, results = Stopwatch(), []
+        self._lookahead.step(step, cursor, clock, lambda own: results.append(self._use(own, clock)))
+        (result,) = results
+        return replace(result, metrics=result.metrics | clock.metrics())
 
     def evaluate(self, role: Role, step: int) -> dict[str, float]:
+        self._lookahead.raise_if_cut_short()
         plan, recipe, sampling = self._plan, self._plan.recipe, self._plan.sampling
         if recipe.eval.temperature is not None:
             sampling = replace(sampling, temperature=recipe.eval.temperature)
@@ -76,30 +62,36 @@ class OnlineTrainer:
 
     def save(self, folder: Path) -> dict[str, Any]:
         state = {"learner": self.learner.save(folder), "running": asdict(self._running)}
+        state |= self._lookahead.save(folder)
         return state | ({"critic": self._critic.save(folder)} if self._critic else {})
 
     def load(self, folder: Path, state: Mapping[str, Any]) -> None:
         self.learner.load(folder, state["learner"])
+        self._lookahead.load(folder, state)
         if running := state.get("running"):
             self._running = Running(running["kl_coef"], RunningMoments(**running["rewards"]))
         if self._critic:
             self._critic.load(folder, state["critic"])
 
-    def _collect(
-        self, step: int, cursor: int, context: Context, clock: Stopwatch
-    ) -> Rollout | None:
-        try:
-            with (
-                clock.timing("sampling"),
-                self._sampler.serving(self.learner.weight_version) as sample,
-                clock.timing("rewards"),
-            ):
-                return self._collector.collect(
-                    step, cursor, clock.timed("sampling", sample), context
-                )
-        except NonFiniteError as error:
-            log.warning("Step %d: %s.", step, error)
-            return None
+    def _use(self, pending: Pending, clock: Stopwatch) -> StepResult:
+        step, rollout, context = pending.step, pending.rollout, pending.context
+        if rollout is None:
+            metrics = {"step": step, **records.NO_ROLLOUT, "lr": self._rate(step, 0)}
+            return StepResult(metrics, pending.rows)
+        age = self.learner.weight_version - pending.weight_version
+        credit = self._assessor.assess(step, rollout, self._running, clock)
+        with clock.timing("update"):
+            learned = self._learn(step, credit)
+        self._running = credit.running
+        metrics = {"step": step, **learned, **records.rollout_metrics(rollout, self._plan)}
+        metrics |= {"stale_updates": age} if self._plan.recipe.engine.lag else {}
+        metrics |= credit.metrics | context.counts | clock.metrics()
+        metrics["skipped"] += metrics.pop("critic_skipped", 0)
+        metrics = records.with_additions(metrics, {k: fmean(v) for k, v in context.metrics.items()})
+        samples = records.sample_records(
+            step, rollout, credit.experience, credit.columns["advantage"]
+        )
+        return StepResult(metrics, pending.rows, list(samples))
 
     def _learn(self, step: int, credit: Credit) -> dict[str, Any]:
         method, kl = self._method, self._method.kl

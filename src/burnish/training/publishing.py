@@ -1,6 +1,7 @@
 """Write the policy's weights where servers can load them."""
 
 import json
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -27,19 +28,26 @@ class Publisher:
         self._copies: list[Path] = []
         self.clear()
 
-    def publish(self, version: int) -> Weights:
+    def publish(self, version: int, copy: Path | None = None) -> Weights:
+        """The learner's weights, unless `copy` holds others."""
         self._retire()
         label = f"{self.owner}-v{version}-{uuid.uuid4().hex[:8]}"
         self._copies.append(folder := self._root / label)
         with reporting_write_failure(folder):
-            folder.mkdir(parents=True)
-            self._learner.save_weights(self._source, folder, exact=False)
+            if copy:
+                shutil.copytree(copy, folder, copy_function=_link)
+            else:
+                folder.mkdir(parents=True)
+                self._learner.save_weights(self._source, folder, exact=False)
             for file in folder.glob("*.safetensors"):  # Written for their owner's eyes only.
                 file.chmod(folder.stat().st_mode & 0o666)
         is_adapter = self._source.settings.lora is not None
         if is_adapter and _trains_rows(folder):
             raise InputError(f"{TRAINED_ROWS}.")
         return Weights(folder, label, self.owner, version, is_adapter)
+
+    def keep_last(self, folder: Path) -> None:
+        shutil.copytree(self._copies[-1], folder, copy_function=_link)
 
     def clear(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
@@ -51,6 +59,13 @@ class Publisher:
                 file.unlink()
         while len(self._copies) > 1:
             shutil.rmtree(self._copies.pop(), ignore_errors=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or one without links.
+        shutil.copy(source, target)
 
 
 def _trains_rows(adapter: Path) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from burnish.data import Problem
 from burnish.errors import Outage, TrainingError
 from burnish.evaluation.responses import Group, Judge
 from burnish.objectives import has_signal, overlong_penalties
@@ -43,12 +44,15 @@ class Collector:
             return self._plan.recipe.train.batch_size
         return len(self._plan.rows_at(cursor))
 
+    def problem_at(self, cursor: int) -> Problem:
+        return self._problems[self._order[cursor]]
+
     def collect(self, step: int, cursor: int, sample: Sample, context: Context) -> Rollout:
         """Takes one row from the data, starting at `cursor`, for each group that it samples."""
 
         def draw(start: int, count: int) -> list[Group]:
             seed, rows = self._plan.recipe.train.seed, range(cursor + start, cursor + start + count)
-            problems = [(derive_seed(seed, step, r), self._problems[self._order[r]]) for r in rows]
+            problems = [(derive_seed(seed, step, r), self.problem_at(r)) for r in rows]
             size, settings = self._method.group_size, self._plan.sampling
             return self._judge.attempt(problems, size, sample, settings, context)
 
@@ -64,9 +68,9 @@ class Collector:
                 sampled = sampled + draw(len(sampled), min(needed, wanted))
             groups = _with_signal(sampled)[:wanted]
             self._report_shortfall(step, groups, sampled, wanted)
-        return self._rollout(groups, sampled)
+        return self.rollout_of(groups, sampled)
 
-    def _rollout(self, groups: list[Group], sampled: list[Group]) -> Rollout:
+    def rollout_of(self, groups: list[Group], sampled: list[Group]) -> Rollout:
         method, limit = self._method, self._plan.response_limit
         lengths = torch.tensor([[len(o.transcript.tokens) for o in group] for group in groups])
         buffer = method.buffer_tokens(limit)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -43,6 +44,8 @@ class ServerProcess:
         """How it ended, if it has."""
         if (status := self._guard.poll()) is None:
             return None
+        if status == 128 + signal.SIGKILL:  # Nothing in its log would be the cause.
+            return "was killed, perhaps for want of memory"
         cause = self._first_error()
         return f"ended with status {status}" + (f" ({cause})" if cause else "")
 

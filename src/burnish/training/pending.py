@@ -1,0 +1,117 @@
+"""Rollouts that have been sampled and scored but not yet learned from, and their stored form."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.batch import Episode, Image, TokenSequence
+from burnish.data import Problem
+from burnish.errors import InputError
+from burnish.evaluation.responses import Outcome
+from burnish.evaluation.transcripts import Transcript
+from burnish.rewards import Context, Scored
+from burnish.sampling import Response
+from burnish.training.rollout import Collector, Rollout
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Pending:
+    step: int
+    """The one that learns from it."""
+    cursor: int
+    rows: int
+    """Taken from the data, starting at `cursor`."""
+    weight_version: int
+    rollout: Rollout | None
+    """None if the model's outputs were not finite."""
+    context: Context
+    """With what the rewards logged."""
+
+
+def write_pending(path: Path, queue: Sequence[Pending]) -> None:
+    content = {"format_version": FORMAT_VERSION, "rollouts": [_stored(own) for own in queue]}
+    # What a reward logs may be anything. It ends up as text in samples.jsonl in any case.
+    path.write_text(json.dumps(content, default=str))
+
+
+def read_pending(path: Path, collector: Collector, steps: int) -> list[Pending]:
+    content = json.loads(path.read_bytes())
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer Burnish. Upgrade to open it.")
+    return [_restored(stored, collector, steps) for stored in content["rollouts"]]
+
+
+def _stored(pending: Pending) -> dict[str, Any]:
+    """Problems are left out, since the cursor finds them again."""
+    stored: dict[str, Any] = {
+        "step": pending.step,
+        "cursor": pending.cursor,
+        "rows": pending.rows,
+        "weight_version": pending.weight_version,
+        "metrics": {k: [float(v) for v in values] for k, values in pending.context.metrics.items()},
+        "counts": pending.context.counts,
+    }
+    if rollout := pending.rollout:
+        kept = {id(group) for group in rollout.groups}
+        stored["groups"] = [
+            {"kept": id(group) in kept, "outcomes": [_stored_outcome(o) for o in group]}
+            for group in rollout.sampled
+        ]
+    return stored
+
+
+def _stored_outcome(outcome: Outcome) -> dict[str, Any]:
+    transcript = outcome.transcript
+    return {
+        "sequences": [
+            {"tokens": s.tokens, "trained": s.trained, "images": [asdict(i) for i in s.images]}
+            for s in transcript.episode.sequences
+        ],
+        "turns": [vars(turn) for turn in transcript.turns],
+        "text": transcript.text,
+        "ending": transcript.ending,
+        "messages": transcript.messages,
+        "environment_reward": transcript.reward,
+        "reward": outcome.score.reward,
+        "parts": outcome.score.parts,
+        "extras": outcome.extras,
+    }
+
+
+def _restored(stored: Mapping[str, Any], collector: Collector, steps: int) -> Pending:
+    step, cursor, rollout = stored["step"], stored["cursor"], None
+    if groups := stored.get("groups"):
+        sampled = [
+            [_restored_outcome(o, collector.problem_at(row)) for o in group["outcomes"]]
+            for row, group in enumerate(groups, cursor)
+        ]
+        kept = [own for own, group in zip(sampled, groups, strict=True) if group["kept"]]
+        rollout = collector.rollout_of(kept, sampled)
+    logged = defaultdict(list, stored["metrics"]), Counter(stored["counts"])
+    context = Context(step - 1, steps, *logged)
+    return Pending(step, cursor, stored["rows"], stored["weight_version"], rollout, context)
+
+
+def _restored_outcome(stored: Mapping[str, Any], problem: Problem) -> Outcome:
+    # The data may have moved since, and the problem knows where its images are now.
+    places = {image.digest: image.path for image in problem.images}
+
+    def image(own: Mapping[str, Any]) -> Image:
+        return Image(**{**own, "path": places.get(own["digest"], own["path"])})
+
+    sequences = tuple(
+        TokenSequence(tuple(s["tokens"]), tuple(s["trained"]), tuple(map(image, s["images"])))
+        for s in stored["sequences"]
+    )
+    turns = [
+        Response(**turn | {"tokens": tuple(turn["tokens"]), "logprobs": tuple(turn["logprobs"])})
+        for turn in stored["turns"]
+    ]
+    said = (stored[key] for key in ("text", "ending", "messages", "environment_reward"))
+    transcript = Transcript(problem, Episode(sequences), turns, *said)
+    return Outcome(transcript, Scored(stored["reward"], stored["parts"]), stored["extras"])

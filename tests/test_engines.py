@@ -1,0 +1,204 @@
+"""Servers as samplers. The stand-ins draw as the local engine does, so that is the oracle."""
+
+import itertools
+import json
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load
+
+import burnish
+from burnish.errors import Outage
+from tests import tiny
+from tests.running import by_position, lines, outcome, train_with
+from tests.servers import Refusal, StandInEngine
+
+LORA = "model.lora.rank=4"
+GENERATE = ("/v1/completions", "/generate")
+
+
+def on(*servers):
+    return [f"engine.name={servers[0].kind}", f"engine.url=[{', '.join(s.url for s in servers)}]"]
+
+
+def assert_same_training(output, oracle):
+    (metrics, samples, weights), (_, expected, others) = outcome(output), outcome(oracle)
+    assert [s["response"] for s in samples] == [s["response"] for s in expected]
+    own, other = (
+        torch.cat([weight.flatten() for _, weight in sorted(load(file).items())])
+        for file in (weights, others)
+    )
+    assert (own - other).abs().mean() < 1e-6  # Adam magnifies the rounding of a few tiny gradients.
+    return metrics
+
+
+def at_response(server, number, act):
+    """Act when the server is asked for that response, of which the first is a trial."""
+    counter = itertools.count(1)
+    server.before = lambda route, body: route in GENERATE and next(counter) == number and act()
+
+
+@pytest.fixture
+def recipe(recipe):
+    """With shorter responses, since a stand-in is slow."""
+    content = json.loads(Path(recipe).read_text())
+    Path(recipe).write_text(json.dumps(content | {"sampling": {"max_new_tokens": 3}}))
+    return recipe
+
+
+@pytest.fixture
+def vllm(model_folder):
+    with StandInEngine("vllm", model_folder()) as server:
+        yield server
+
+
+@pytest.fixture(params=["vllm", "sglang"])
+def server(request, model_folder):
+    with StandInEngine(request.param, model_folder()) as server:
+        yield server
+
+
+@pytest.mark.parametrize("settings", [["engine.sleep=true"], [LORA]], ids=["full", "adapter"])
+def test_two_replicas_train_as_the_local_engine_does(recipe, server, settings):
+    common = ["train.steps=2", "data.eval=test.jsonl", "eval.limit=2", "sampling.top_p=0.9"]
+    common += [setting for setting in settings if setting == LORA]
+    local = burnish.train(recipe, [*common, "output=local"]).metrics
+    with StandInEngine(server.kind, server.folder) as other:
+        burnish.train(recipe, [*common, *settings, *on(server, other)])
+    metrics = assert_same_training("run", "local")
+    assert metrics[-1]["eval_reward"] == local[-1]["eval_reward"]
+    assert all(line["sampler_gap"] < 1e-4 and "entropy" not in line for line in metrics)
+    for replica in (server, other):
+        assert sum(route in GENERATE for route in replica.routes) > 8
+        assert not replica.adapters and not replica.asleep
+        slept = {"/sleep", "/release_memory_occupation"} & {*replica.routes}
+        assert bool(slept) == ("engine.sleep=true" in settings)
+    assert not Path("run/serving").exists()
+
+
+def test_log_probabilities_are_tempered_or_the_server_is_refused(recipe, server):
+    settings = ["sampling.temperature=0.6", "train.steps=1", *on(server)]
+    server.tempered = False
+    with pytest.raises(burnish.InputError, match=r"processed_logprobs|ORIGINAL_LOGPROB"):
+        burnish.train(recipe, settings)
+    server.tempered = True
+    assert burnish.train(recipe, settings).metrics[0]["sampler_gap"] < 1e-4
+
+
+def test_a_vllm_that_reports_truncated_log_probabilities_is_refused(recipe, vllm):
+    vllm.tempered = True
+    with pytest.raises(burnish.InputError, match="raw_logprobs"):
+        burnish.train(recipe, ["sampling.top_k=5", *on(vllm)])
+
+
+def test_a_servers_own_stop_token_ends_nothing(recipe, server):
+    server.own_stop = tiny.VOCABULARY.index("7")
+    burnish.train(recipe, ["train.steps=1", "sampling.max_new_tokens=10", *on(server)])
+    samples = lines("run/samples.jsonl")
+    assert any("7" in sample["response"][:-1] for sample in samples)
+    assert all(s["tokens"] == 10 or s["stop_reason"] == "stop" for s in samples)
+
+
+@pytest.mark.parametrize("weights", [[], [LORA]], ids=["full", "adapter"])
+def test_a_suppressed_sync_stops_the_run_even_at_a_tiny_rate(recipe, server, weights):
+    syncs = {"/collective_rpc", "/update_weights_from_disk"}
+    syncs |= {"/v1/load_lora_adapter", "/load_lora_adapter"}
+    settings = [*weights, *on(server), "optimizer.lr=1e-9", "train.steps=2"]
+    at_response(server, 2, lambda: server.ignored.update(syncs))
+    with pytest.raises(Outage, match=f"{server.url} serves stale weights: it was sent version 1"):
+        train_with(recipe, by_position, *settings)
+    assert len(lines("run/metrics.jsonl")) == 1
+
+
+@pytest.mark.parametrize("weights", [[], [LORA]], ids=["full", "adapter"])
+def test_a_server_that_restarts_in_mid_rollout_gets_the_weights_again(recipe, server, weights):
+    at_response(server, 13, server.restart)
+    result = train_with(recipe, by_position, *weights, "train.steps=2", *on(server))
+    assert result.metrics[1]["sampler_gap"] < 1e-5
+    assert sum("weights_from" in r or "rpc" in r or "/load_" in r for r in server.routes) == 3
+
+
+def test_a_brief_outage_and_slow_work_are_waited_for(recipe, vllm):
+    def slow(completions, **_):
+        time.sleep(0.7)
+        return by_position(completions)
+
+    statuses = iter([None] * 9 + [503] * 3)
+    vllm.refuses = lambda body: next(statuses, None)
+    at_response(vllm, 9, lambda: time.sleep(0.7))
+    result = train_with(recipe, slow, "train.steps=1", "engine.timeout=0.5", *on(vllm))
+    assert result.metrics[0]["unscored"] == 0 and next(statuses, "used") == "used"
+
+
+@pytest.mark.parametrize(
+    ("stuck", "message"),
+    [
+        (None, r"has been down for 0\.5 s \(engine.timeout\): it answered with status 503"),
+        (GENERATE, r"gave no result in 1 seconds \(engine.max_wait\)"),
+        ((*GENERATE, "/v1/models"), r"has been down for 0\.5 s \(engine.timeout\): it gave no"),
+    ],
+    ids=["failing", "stuck", "frozen"],
+)
+def test_a_dead_replica_is_named_and_the_run_resumes(recipe, vllm, stuck, message):
+    def dead(route, body):
+        if not stuck:
+            raise Refusal(503)
+        if route in stuck:
+            revived.wait(60)
+
+    revived, limits = threading.Event(), ["engine.timeout=0.5", "engine.max_wait=1"]
+    with StandInEngine("vllm", vllm.folder) as other:
+        at_response(other, 7, lambda: setattr(other, "before", dead))
+        with pytest.raises(Outage, match=f"{other.url} {message}"):
+            burnish.train(recipe, ["train.steps=2", *limits, *on(vllm, other)])
+        revived.set()
+    assert Path("run/checkpoints/step-1").is_dir()
+    assert len(burnish.train(recipe, ["train.steps=2", *on(vllm)]).metrics) == 2
+
+
+def test_a_server_that_does_not_suit_the_recipe_is_refused(recipe, vllm, model_folder):
+    with pytest.raises(burnish.InputError, match="is in fact vllm"):
+        burnish.train(recipe, [*on(vllm), "engine.name=sglang"])
+    vllm.context = 8
+    with pytest.raises(burnish.InputError, match="reads at most 8 tokens"):
+        burnish.train(recipe, on(vllm))
+    with StandInEngine("sglang", tiny.save_model("other", initializer_range=0.5)) as other:
+        with pytest.raises(burnish.InputError, match="computes another model"):
+            burnish.train(recipe, [LORA, *on(other)])
+        other.keeps_weights_asleep = False
+        with pytest.raises(Outage, match="enable-weights-cpu-backup"):
+            burnish.train(recipe, ["engine.sleep=true", *on(other)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["engine.name=local", "engine.replicas=2"], "replicas needs a server"),
+        (["engine.url=http://127.0.0.1:1", "engine.replicas=2"], "that Burnish starts"),
+        (["engine.url=127.0.0.1:1"], "must start with http"),
+        (["engine.replicas=2", "engine.devices=[1, 1]"], "2 different GPUs"),
+        (["engine.args=[--port, 1]"], "decides --port itself"),
+        (["engine.args=--max-num-seqs 4"], "each item is one word"),
+        (["engine.tensor_parallel=3"], "divides the model's 4 heads"),
+        (["sampling.temperature=0.7", "sampling.top_p=0.9"], "sampling.top_p: vLLM reports"),
+        (["engine.name=sglang", "sampling.repetition_penalty=1.1"], "after the penalty"),
+        (["model.lora.dora=true"], "model.lora.dora: a server"),
+        (["model.lora.train_tokens=[a]"], "model.lora.train_tokens: a server"),
+    ],
+)
+def test_plan_refuses_what_a_server_cannot_do(recipe, settings, message):
+    with pytest.raises(burnish.InputError, match=message):
+        burnish.plan(recipe, ["engine.name=vllm", *settings])
+
+
+def test_plan_needs_no_server(recipe):
+    settings = ["engine.name=vllm", "engine.command=./absent"]
+    local, served = burnish.plan(recipe), burnish.plan(recipe, settings)
+    assert local.memory["cache"] > served.memory["cache"] == 0
+    assert [p.recipe["method"]["importance"] for p in (local, served)] == ["none", "token"]
+    assert any("no program ./absent" in warning for warning in served.warnings)
+    with pytest.raises(burnish.InputError, match=r"no program \./absent"):
+        burnish.train(recipe, settings)
