@@ -1,0 +1,143 @@
+"""Servers that Burnish starts. The program only relays to a stand-in, so that it starts quickly."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import burnish
+from burnish.errors import Outage
+from burnish.sampling.remote import guard
+from burnish.training.engine_checks import sleeps
+from burnish.training.launching import device_variables
+from tests.running import by_position, train_with
+from tests.servers import StandInEngine
+
+RELAY = """
+import json, os, socket, socketserver, subprocess, sys, threading
+
+options = dict(zip(sys.argv, sys.argv[1:]))
+if "--fail" in sys.argv:
+    sys.exit("ValueError: no room for the cache\\nRuntimeError: a worker failed")
+deaf = "import signal, time; signal.signal(15, signal.SIG_IGN); time.sleep(300)"
+worker = subprocess.Popen([sys.executable, "-S", "-c", deaf])
+seen = {k: v for k, v in os.environ.items() if k.startswith(("VLLM", "SGLANG", "DO_NOT", "RANK"))}
+with open("started.jsonl", "a") as file:
+    started = {"pids": [os.getpid(), worker.pid], "options": options, "variables": seen}
+    file.write(json.dumps(started) + "\\n")
+
+def pipe(source, target):
+    while data := source.recv(65536):
+        target.sendall(data)
+    target.shutdown(socket.SHUT_WR)
+
+class Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", int(options["--to"]))) as other:
+            threading.Thread(target=pipe, args=(self.request, other), daemon=True).start()
+            pipe(other, self.request)
+
+socketserver.ThreadingTCPServer.request_queue_size = 64
+socketserver.ThreadingTCPServer((options["--host"], int(options["--port"])), Relay).serve_forever()
+"""
+
+
+@pytest.fixture
+def program(recipe):
+    path = Path("my server").resolve()
+    path.write_text(f"#!{sys.executable} -S\n{RELAY}")
+    path.chmod(0o755)
+    return path
+
+
+def relaying_to(server, program):
+    own = [f"engine.name={server.kind}", f"engine.command={program}", "engine.timeout=5"]
+    return [*own, f"engine.args=[--to, {server.server_port}]"]
+
+
+def started():
+    return [json.loads(line) for line in Path("started.jsonl").read_text().splitlines()]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def all_ended():
+    def is_running(pid):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+
+    return not any(is_running(pid) for server in started() for pid in server["pids"])
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_replicas_start_on_loopback_and_stop_with_the_run(
+    recipe, program, model_folder, monkeypatch, kind
+):
+    monkeypatch.setenv("RANK", "0")
+    settings = ["engine.replicas=2", "engine.tensor_parallel=2", "train.steps=1"]
+    with StandInEngine(kind, model_folder()) as server:
+        (line,) = burnish.train(recipe, [*settings, *relaying_to(server, program)]).metrics
+    first, second = started()
+    options, variables = first["options"], first["variables"]
+    assert line["sampler_gap"] < 1e-5 and options["--port"] != second["options"]["--port"]
+    assert options["--host"] == variables[f"{kind.upper()}_HOST_IP"] == "127.0.0.1"
+    assert options["--tensor-parallel-size" if kind == "vllm" else "--tp-size"] == "2"
+    assert variables["DO_NOT_TRACK"] == "1" and "RANK" not in variables
+    eventually(all_ended)
+
+
+def test_a_server_that_is_killed_ends_the_run_which_then_resumes(recipe, program, model_folder):
+    def killing(completions, **_):
+        if len(started()) == 1:
+            psutil.Process(started()[0]["pids"][0]).kill()
+        return by_position(completions)
+
+    with StandInEngine("vllm", model_folder()) as server:
+        settings = ["model.lora.rank=4", "train.steps=2", *relaying_to(server, program)]
+        with pytest.raises(Outage, match=r"was killed, .*\. See run/engine-0\.log"):
+            train_with(recipe, killing, *settings)
+        eventually(all_ended)
+        assert Path("run/checkpoints/step-1").is_dir()
+        assert len(train_with(recipe, killing, *settings).metrics) == 2
+    assert started()[1]["options"]["serve"] == model_folder()
+
+
+def test_a_server_that_cannot_start_is_quoted(recipe, program):
+    settings = ["engine.name=vllm", f"engine.command={program}", "engine.args=--fail"]
+    with pytest.raises(Outage, match=r"status 1 \(ValueError: no room for the cache\)"):
+        burnish.train(recipe, [*settings, "engine.timeout=1"])
+
+
+def test_a_server_and_its_workers_end_when_their_owner_is_killed(program):
+    owning = "import os, subprocess as s, sys; g, *c = sys.argv[1:]; "
+    owning += "s.run([sys.executable, g, str(os.getpid()), *c], start_new_session=True)"
+    server = [program, "--host", "127.0.0.1", "--port", "0"]
+    owner = subprocess.Popen([sys.executable, "-S", "-c", owning, guard.__file__, *server])
+    try:
+        eventually(lambda: os.path.exists("started.jsonl") and started())
+        assert not all_ended()
+    finally:
+        owner.kill()
+        owner.wait()
+    eventually(all_ended)
+
+
+def test_gpus_are_numbered_as_for_training_and_shared_ones_sleep(recipe, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4,5,6,7")
+    settings = ["device=cuda", "engine.name=vllm", "engine.replicas=2", "engine.tensor_parallel=2"]
+    shared = burnish.load_recipe(recipe, settings)
+    apart = burnish.load_recipe(recipe, [*settings, "engine.devices=[1, 2, 3, 4]"])
+    assert sleeps(shared) and not sleeps(apart)
+    assert device_variables(shared, 0) == {"CUDA_VISIBLE_DEVICES": "3,4"}
+    assert device_variables(apart, 1) == {"CUDA_VISIBLE_DEVICES": "6,7"}
