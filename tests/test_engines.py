@@ -202,3 +202,9 @@ def test_plan_needs_no_server(recipe):
     assert any("no program ./absent" in warning for warning in served.warnings)
     with pytest.raises(burnish.InputError, match=r"no program \./absent"):
         burnish.train(recipe, settings)
+
+
+def test_a_teacher_is_not_overwritten_with_its_student(recipe, vllm):
+    settings = ["method.name=distill", f"method.teacher={vllm.url}/v1", *on(vllm)]
+    with pytest.raises(burnish.InputError, match="is the teacher too"):
+        burnish.plan(recipe, settings)

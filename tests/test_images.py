@@ -25,7 +25,7 @@ from burnish.training.offline import OfflineTrainer
 from burnish.training.online import OnlineTrainer
 from tests import pictures
 from tests.pictures import PLACEHOLDER, noise
-from tests.running import interrupt_at, lines, write_rows
+from tests.running import by_position, interrupt_at, lines, write_rows
 
 IMAGE_PART, QUESTION = {"type": "image"}, {"type": "text", "text": "what?"}
 
@@ -258,3 +258,11 @@ def test_rl_learns_from_pictures_and_resumes(folder, monkeypatch):
     check_resumes(recipe, OnlineTrainer, monkeypatch)
     rewards = [line["reward"] for line in lines("run/metrics.jsonl")]
     assert rewards[0] < 0.6 and rewards[-1] > 0.8  # Without the pictures, 2/3 is the most.
+
+
+def test_pending_rollouts_keep_their_pictures_and_a_server_is_refused(folder, monkeypatch):
+    recipe = colour_recipe(folder, {"name": "grpo", "group_size": 2}) | {"engine": {"lag": 1}}
+    recipe |= {"reward": [by_position], "sampling": {"max_new_tokens": 1}}
+    check_resumes(recipe, OnlineTrainer, monkeypatch)
+    with pytest.raises(burnish.InputError, match="the data has images"):
+        burnish.plan(recipe, ["engine.name=vllm"])

@@ -19,6 +19,7 @@ from tests.test_environments import game  # noqa: F401
 # ruff: noqa: F811 (the fixtures above)
 
 DYNAMIC = ["method.dynamic_sampling=true", "reward=[coarse.py:has_digit]", "method.group_size=2"]
+FLAKY = ["environment.max_tokens=40", "environment.args.fails=[3]", "method.overlong_buffer=39"]
 COARSE = """
 def has_digit(completions, log_metric, log_extra, **_):
     log_metric("mean_length", sum(map(len, completions)) / len(completions))
@@ -32,7 +33,7 @@ def settings(request, recipe):
     Path("coarse.py").write_text(COARSE)
     if request.param == "dynamic":
         return [*DYNAMIC, "data.eval=test.jsonl", "eval.every=2", "eval.limit=2"]
-    return [*request.getfixturevalue("game"), "environment.max_tokens=40"]
+    return [*request.getfixturevalue("game"), *FLAKY]
 
 
 def responses(output, step):

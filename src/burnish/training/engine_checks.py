@@ -10,7 +10,9 @@ import torch
 from burnish.errors import InputError
 from burnish.recipe import Recipe
 from burnish.recipe.engine import Engine
+from burnish.recipe.methods import Distill
 from burnish.sampling.remote import APIS
+from burnish.sampling.servers import route_url
 
 if TYPE_CHECKING:
     from burnish.training.plan import OnlinePlan
@@ -77,6 +79,13 @@ def _unservable(plan: "OnlinePlan") -> Iterator[str]:
         yield (
             "engine.name: the data has images. A server would make its own tokens and pixels of "
             "them, not those that are trained on. Set engine.name=local"
+        )
+    teacher = plan.method.teacher if isinstance(plan.method, Distill) else ""
+    is_shared = route_url(teacher, "") in (route_url(url, "") for url in engine.url)
+    if is_shared and not source.settings.lora:
+        yield (
+            "engine.url: this server is the teacher too, and the student's weights would replace "
+            "the teacher's. Give each a server of its own"
         )
     heads = getattr(source.config.get_text_config(), "num_attention_heads", 0)
     if heads % engine.tensor_parallel:

@@ -17,6 +17,8 @@ from burnish.sampling import Response
 from burnish.training.rollout import Collector, Rollout
 
 FORMAT_VERSION = 1
+# Of a transcript's fields. The scene is dropped, since only rewards read it.
+_NOT_PLAIN = ("problem", "episode", "turns", "scene")
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,8 @@ def _stored_outcome(outcome: Outcome) -> dict[str, Any]:
             for s in transcript.episode.sequences
         ],
         "turns": [vars(turn) for turn in transcript.turns],
-        "text": transcript.text,
-        "ending": transcript.ending,
-        "messages": transcript.messages,
-        "environment_reward": transcript.reward,
-        "reward": outcome.score.reward,
-        "parts": outcome.score.parts,
+        "transcript": {k: v for k, v in vars(transcript).items() if k not in _NOT_PLAIN},
+        "score": vars(outcome.score),
         "extras": outcome.extras,
     }
 
@@ -112,6 +110,5 @@ def _restored_outcome(stored: Mapping[str, Any], problem: Problem) -> Outcome:
         Response(**turn | {"tokens": tuple(turn["tokens"]), "logprobs": tuple(turn["logprobs"])})
         for turn in stored["turns"]
     ]
-    said = (stored[key] for key in ("text", "ending", "messages", "environment_reward"))
-    transcript = Transcript(problem, Episode(sequences), turns, *said)
-    return Outcome(transcript, Scored(stored["reward"], stored["parts"]), stored["extras"])
+    transcript = Transcript(problem, Episode(sequences), turns, **stored["transcript"])
+    return Outcome(transcript, Scored(**stored["score"]), stored["extras"])
