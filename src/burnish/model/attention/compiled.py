@@ -10,7 +10,8 @@ from burnish.batch import PrefixTree
 from burnish.model.attention.interface import Options
 from burnish.model.native.library import ALIGNMENT, DTYPES, kernel
 
-_BLOCK = 2 * ALIGNMENT
+_BLOCKS = {"AVX512": 32, "AVX2": 16}
+"""The queries that the kernel handles together: two vectors of them."""
 
 
 def compiled_serves(query: Tensor, value: Tensor, options: Options) -> bool:
@@ -19,7 +20,7 @@ def compiled_serves(query: Tensor, value: Tensor, options: Options) -> bool:
         and not options.dropout
         and query.dtype in DTYPES
         and query.shape[-1] == value.shape[-1]
-        and query.shape[-1] % _BLOCK == 0
+        and query.shape[-1] % (2 * ALIGNMENT) == 0
     )
 
 
@@ -38,7 +39,8 @@ class CompiledAttention(torch.autograd.Function):
         query = query.transpose(1, 2).contiguous()
         _, tokens, heads, dim = query.shape
         output = torch.empty_like(query)
-        normalisers = torch.empty(math.ceil(tokens / _BLOCK), heads, _BLOCK, dtype=torch.float32)
+        block = _BLOCKS[target]
+        normalisers = torch.empty(math.ceil(tokens / block), heads, block, dtype=torch.float32)
         learns_sinks = sinks is not None and sinks.requires_grad
         ctx.save_for_backward(query, key, value, normalisers, *([sinks, output] * learns_sinks))
         sinks = torch.full((heads,), -math.inf) if sinks is None else sinks.float().contiguous()
