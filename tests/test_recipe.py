@@ -83,7 +83,7 @@ def test_a_task_brings_its_held_out_rows_unless_told_not_to():
         ("optimizer.min_lr_ratio=0.1", "needs a schedule that falls"),
         ("optimizer.rounding=stochastic", "needs precision: bf16-pure"),
         ("eval.every=3", "set data.eval"),
-        ("parallel.processes=2", "parallel.processes: this version trains in one process"),
+        ("parallel.sequence=2", "parallel: sequence (2) must divide processes (1)"),
         ("engine.name=vlm", "engine.name: expected"),
         ("train.steps", "key=value"),
         ("reward.name=x", "reward is a value, not a section"),

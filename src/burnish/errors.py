@@ -31,6 +31,10 @@ class Outage(TrainingError):
     """A scorer, a server or an environment keeps failing. Once it works, the run can resume."""
 
 
+class RankFailure(TrainingError):
+    """One of a run's processes has died or failed, so the others cannot go on, nor save."""
+
+
 class NonFiniteError(TrainingError):
     """The model produced an infinity or a NaN."""
 

@@ -16,6 +16,7 @@ from burnish.errors import InputError, did_you_mean
 from burnish.recipe.environment import redact
 from burnish.recipe.fields import function_name
 
+MODULE_PREFIX = "burnish_user_"
 _LIBRARIES = (f"{Path(__file__).parent}/", f"{sys.prefix}/lib", f"{sys.base_prefix}/lib", "<frozen")
 
 
@@ -83,7 +84,7 @@ def _run_file(file: str, key: str) -> tuple[ModuleType, str]:
         raise InputError(f"{key}: there is no file {file}. Paths start from {Path.cwd()}.")
     code = path.read_bytes()
     fingerprint = xxhash.xxh3_128_hexdigest(code)
-    module = ModuleType(f"burnish_user_{fingerprint}")
+    module = ModuleType(MODULE_PREFIX + fingerprint)
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:

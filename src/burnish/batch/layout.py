@@ -95,7 +95,7 @@ class Targets:
     def __len__(self) -> int:
         return len(self.position)
 
-    def __getitem__(self, part: slice) -> "Targets":
+    def __getitem__(self, part: slice | Tensor) -> "Targets":
         values = {name: value[part] for name, value in self.values.items()}
         columns = self.position, self.token, self.episode, self.index
         position, token, episode, index = (column[part] for column in columns)

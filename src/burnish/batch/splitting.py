@@ -14,16 +14,18 @@ class _Cost(NamedTuple):
 
 
 def split_episodes(
-    episodes: Sequence[Episode], budget: int, share: bool = True
+    episodes: Sequence[Episode], budget: int, share: bool = True, multiple: int = 1
 ) -> list[list[Episode]]:
     """The fewest runs of similar episodes that fit the budget, made as even as possible.
 
     A group that is split repeats its prefix. An episode is never split, so one that exceeds the
     budget is a micro-batch by itself. Episodes without targets need no pass, and are left out.
+    As far as there are episodes, their number is rounded up to a `multiple`.
     """
     ordered = sorted((e for e in episodes if e.target_count), key=lambda e: e.sequences[0].contents)
     costs = _costs(ordered, share)
     fewest = len(_starts(costs, budget))
+    fewest += -fewest % multiple
     tightest = bisect_left(range(budget), True, key=lambda b: len(_starts(costs, b)) <= fewest)
     bounds = [*_starts(costs, tightest), len(ordered)]
     return [ordered[bounds[i] : bounds[i + 1]] for i in range(len(bounds) - 1)]

@@ -54,7 +54,8 @@ def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
     with _working("Stopped. The same command resumes from the last checkpoint."):
         checked = burnish.load_recipe(recipe, overrides or ())
         result = burnish.train(checked)
-    print(result.summary())
+    if result.metrics or checked.parallel.processes == 1:  # Of several ranks, only the first.
+        print(result.summary())
 
 
 @app.command()

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.data import Encoded, Part
 from burnish.errors import NonFiniteError
 from burnish.evaluation.intervals import mean_estimate, ratio_estimate, share_estimate
-from burnish.model import Policy
-from burnish.model.scoring import score_episodes
+from burnish.learner import Learner
 from burnish.objectives import PairLoss, side_totals
 
 _ROWS_TOGETHER = 64
@@ -18,18 +18,15 @@ _ROWS_TOGETHER = 64
 
 @dataclass(frozen=True)
 class Scorer:
-    policy: Policy
-    micro_batch_tokens: int
+    learner: Learner
     check: Callable[[], None]
 
     def totals(self, rows: Sequence[Encoded]) -> Tensor:
         """The sum of the targets' outputs on each side of each row, as [rows, 2]."""
         episodes = [row.episode(index) for index, row in enumerate(rows)]
-        totals = torch.zeros(len(rows), 2, dtype=torch.float64)
-        for targets, outputs in score_episodes(
-            self.policy, episodes, self.micro_batch_tokens, self.check
-        ):
-            totals += side_totals(outputs, targets.values["slot"], len(rows))
+        slots = torch.from_numpy(np.concatenate([episode.values["slot"] for episode in episodes]))
+        outputs = torch.cat(self.learner.score(episodes, check=self.check))
+        totals = side_totals(outputs, slots, len(rows))
         if not totals.isfinite().all():
             raise NonFiniteError("the model's outputs are not finite")
         return totals

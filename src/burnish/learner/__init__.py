@@ -2,5 +2,6 @@
 
 from burnish.learner.learner import Learner, Term, Update
 from burnish.learner.schedule import Schedule
+from burnish.learner.setup import Setup
 
-__all__ = ["Learner", "Schedule", "Term", "Update"]
+__all__ = ["Learner", "Schedule", "Setup", "Term", "Update"]

@@ -14,7 +14,7 @@ class Gradients:
     """Every trainable weight has a gradient at all times, so an unused one has a zero gradient."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        first = next(iter(parameters.values()))
+        first = next(iter(parameters.values()), torch.empty(0))
         dtype = torch.promote_types(first.dtype, torch.float32)
         sizes = [math.ceil(p.numel() / _RUN) * _RUN for p in parameters.values()]
         self.flat = torch.zeros(sum(sizes), dtype=dtype, device=first.device)
@@ -28,7 +28,14 @@ class Gradients:
     def zero(self) -> None:
         self.flat.zero_()
 
-    def norm(self) -> float:
-        """In two stages, since one fp32 sum over a billion squares loses digits."""
-        runs = torch.linalg.vector_norm(self.flat.view(-1, _RUN), dim=1)
-        return torch.linalg.vector_norm(runs.cpu().double()).item()
+    def finish(self) -> float:
+        """After the last backward pass. Returns the norm."""
+        return norm_of(self.flat)
+
+
+def norm_of(gradient: Tensor) -> float:
+    """In two stages, since one fp32 sum over a billion squares loses digits."""
+    flat = gradient.flatten()
+    whole, rest = flat.split([len(flat) - len(flat) % _RUN, len(flat) % _RUN])
+    runs = torch.cat([torch.linalg.vector_norm(whole.view(-1, _RUN), dim=1), rest])
+    return torch.linalg.vector_norm(runs.cpu().double()).item()

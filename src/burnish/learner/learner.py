@@ -2,36 +2,40 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes
 from burnish.errors import InputError, NonFiniteError
 from burnish.learner.gradients import Gradients
+from burnish.learner.moments import load_moments, save_moments
 from burnish.learner.optimizer import AdamW
 from burnish.learner.scaling import LossScale
-from burnish.model import ModelSource, Policy, Scores
+from burnish.learner.setup import Setup
+from burnish.model import ModelSource, Policy, Scores, load_policy
 from burnish.model.experts.balance import measuring_imbalance
 from burnish.model.loading import load_weights
 from burnish.model.process import release_memory, seeded
 from burnish.model.saving import save_policy
-from burnish.model.scoring import score_each
 from burnish.objectives import Objective, needs_of
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
-_OPTIMIZER_FILE = "optimizer.safetensors"
+T = TypeVar("T")
+Check = Callable[[], None]
+
+
+def unchecked() -> None:
+    """For work that may not be abandoned."""
 
 
 class Term(NamedTuple):
@@ -60,6 +64,8 @@ class Update:
 
 
 class Learner:
+    """In one process. `DistributedLearner` overrides the private methods that know of ranks."""
+
     def __init__(
         self,
         policy: Policy,
@@ -69,25 +75,28 @@ class Learner:
         seed: int = 0,
         checkpointing: bool = False,
         router_loss: float = 0.0,
+        reference: Mapping[str, Tensor] | None = None,
     ) -> None:
+        """`reference` has other values for the trainable weights, to score with."""
         self.policy = policy
-        self.optimizer = AdamW(policy, masters, settings)
-        self.gradients = Gradients(self.optimizer.parameters)
-        self.loss_scale = LossScale() if policy.hardware.precision == "fp16" else None
+        precision = policy.hardware.precision
+        self.optimizer = AdamW(policy, masters, settings, seed, rounds=precision == "bf16-pure")
+        self.gradients = self._make_gradients()
+        self.loss_scale = LossScale() if precision == "fp16" else None
         self._max_norm = settings.max_grad_norm or math.inf
         self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
-        self._router_loss = router_loss
-        for module in policy.modules():
-            if (
-                isinstance(module, nn.Embedding)
-                and module.weight.is_cpu
-                and module.weight.requires_grad
-            ):
-                module.sparse = True  # Only the rows that were looked up are added to the gradient.
+        self._router_loss, self._reference = router_loss, reference or {}
+        for table in (module for module in policy.modules() if isinstance(module, nn.Embedding)):
+            # Only the rows that were looked up are then added to the gradient.
+            table.sparse = table.weight.is_cpu and hasattr(table.weight, "main_grad")
         if checkpointing:
             if not policy.stock.supports_gradient_checkpointing:
                 raise InputError("train.gradient_checkpointing: this model has no support for it.")
             policy.stock.activation_checkpointing_enable({"use_reentrant": False})
+
+    @classmethod
+    def open(cls, setup: Setup) -> Self:
+        return cls(*setup.arguments(load_policy))
 
     @property
     def weight_version(self) -> int:
@@ -99,7 +108,7 @@ class Learner:
         objective: Objective,
         lr: float,
         temperature: float = 1.0,
-        check: Callable[[], None] = lambda: None,
+        check: Check = unchecked,
         mixed_in: Term | None = None,
     ) -> Update:
         """Accumulate and step. If the result is not finite, the weights stay as they were.
@@ -107,18 +116,19 @@ class Learner:
         `check` is called before each micro-batch; if it raises, nothing has changed.
         """
         scale = replace(self.loss_scale) if self.loss_scale else LossScale(1.0)
-        seed = derive_seed(self._seed, "update", self.weight_version)
-        with seeded(seed, self.gradients.flat.device):
-            update = self.accumulate(episodes, objective, temperature, scale.value, check, mixed_in)
+
+        def accumulate() -> Update:
+            return self.accumulate(episodes, objective, temperature, scale.value, check, mixed_in)
+
+        with seeded(self._dropout_seed(), self._device):
+            update = accumulate()
             # An fp16 overflow is redone at a smaller scale: a rollout is too dear to throw away.
             while not update.finite and math.isfinite(update.loss) and scale.shrink():
-                update = self.accumulate(
-                    episodes, objective, temperature, scale.value, check, mixed_in
-                )
-            if not update.finite:
-                return update
-            clipping = max(1.0, update.grad_norm / self._max_norm)
-            self.optimizer.step(self.gradients.by_name, lr, scale.value * clipping)
+                update = accumulate()
+        if not update.finite:
+            return update
+        clipping = max(1.0, update.grad_norm / self._max_norm)
+        self.optimizer.step(self.gradients.by_name, lr, scale.value * clipping)
         if self.loss_scale:
             scale.succeeded()
             self.loss_scale = scale
@@ -131,7 +141,7 @@ class Learner:
         objective: Objective,
         temperature: float = 1.0,
         scale: float = 1.0,
-        check: Callable[[], None] = lambda: None,
+        check: Check = unchecked,
         mixed_in: Term | None = None,
     ) -> Update:
         """Leave `scale` times the gradient of the episodes' loss in `gradients`.
@@ -143,14 +153,13 @@ class Learner:
             try:
                 self.gradients.zero()
                 with self.policy.sharing_images():
-                    update = self._add(term, scale, check)
+                    update = self._add(term, scale, check, self._router_loss)
                     if mixed_in:
-                        loss = self._add(mixed_in, scale, check, balancing=False).loss
+                        loss = self._add(mixed_in, scale, check, router_loss=0.0).loss
                         update = replace(update, loss=update.loss + loss, mixed_in=loss)
-                return replace(update, grad_norm=self.gradients.norm() / scale)
+                return replace(update, grad_norm=self.gradients.finish() / scale)
             except torch.OutOfMemoryError:
-                terms = filter(None, (term, mixed_in))
-                if all(len(part) == 1 for term in terms for part in self._split(term)):
+                if not self._may_shrink(filter(None, (term, mixed_in))):
                     raise
             # Outside the handler, whose traceback would keep the failed pass's tensors alive.
             self._micro_batch_tokens //= 2
@@ -159,49 +168,22 @@ class Learner:
             )
             release_memory()
 
-    def _split(self, term: Term) -> list[list[Episode]]:
-        return split_episodes(term.episodes, self._micro_batch_tokens, self.policy.packs)
-
-    def _add(
-        self, term: Term, scale: float, check: Callable[[], None], balancing: bool = True
-    ) -> Update:
-        policy, parts = self.policy.train(), self._split(term)
-        sequences = sum(len(episode.sequences) for part in parts for episode in part)
-        losses, imbalances = [], []
+    @torch.no_grad()
+    def score(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float = 1.0,
+        check: Check = unchecked,
+        reference: bool = False,
+    ) -> list[Tensor]:
+        """Each episode's outputs, in the order of its targets, on the CPU."""
+        policy = self.policy.eval()
         outputs: dict[Episode, Tensor] = {}
-        for part in parts:
-            check()
-            batch = build_batch(part, policy.hardware.device, policy.packs)
-            with (
-                measuring_imbalance(policy, batch.tree)
-                if self._router_loss and balancing
-                else nullcontext() as imbalance
-            ):
-                logprobs, loss = self._loss(batch, term, scale)
-            if imbalance:
-                share = imbalance() / sequences
-                loss = loss + self._router_loss * scale * share.to(loss.device)
-                imbalances.append(share.detach())
-            loss.backward()
-            losses.append(loss.detach())
-            outputs.update(zip(part, batch.targets.by_episode(logprobs.detach()), strict=True))
-        total, balance = (math.fsum(map(float, terms)) for terms in (losses, imbalances))
-        return Update(total / scale, 0.0, _in_order(term.episodes, outputs), balance or None)
-
-    def _loss(self, batch: Batch, term: Term, scale: float) -> tuple[Tensor, Tensor]:
-        needs = needs_of(term.objective)
-
-        def loss_of(outputs: Tensor, targets: Targets) -> Tensor:
-            values = {**targets.values, "episode": targets.episode}
-            values |= {"entropy": outputs[:, 1]} if needs.entropy else {}
-            order = targets.index.argsort() if needs.whole_episodes else slice(None)
-            ordered = {name: value[order] for name, value in values.items()}
-            return term.objective(outputs[order, 0], ordered) * scale
-
-        in_chunks = None if needs.whole_episodes else loss_of
-        scores: Scores = self.policy(batch, term.temperature, in_chunks, needs.entropy)
-        loss = loss_of(scores.outputs, batch.targets) if scores.loss is None else scores.loss
-        return scores.logprobs, loss
+        with self.borrowing(self._reference if reference else {}), policy.sharing_images():
+            for part, batch in self._batches(episodes, check):
+                scores = policy(batch, temperature).logprobs
+                outputs.update(zip(part, batch.targets.by_episode(scores), strict=False))
+        return list(self._from_all(episodes, outputs).values())
 
     @contextmanager
     def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[Policy]:
@@ -219,15 +201,7 @@ class Learner:
     def save_weights(self, source: ModelSource, folder: Path, exact: bool = True) -> None:
         """As a model or an adapter: the masters if `exact`, or else their rounded copies."""
         with self.borrowing(self.optimizer.masters if exact else {}) as policy:
-            trained = (p.detach() for p in self.optimizer.parameters.values())
-            if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
-                raise NonFiniteError("The weights are no longer finite.")
-            save_policy(policy, source, folder)
-
-    def score(
-        self, episodes: Sequence[Episode], temperature: float, check: Callable[[], None]
-    ) -> list[Tensor]:
-        return score_each(self.policy, episodes, self._micro_batch_tokens, temperature, check)
+            save_if_finite(policy, source, folder)
 
     @torch.no_grad()
     def restore_weights(self, checkpoint: ModelSource) -> None:
@@ -239,26 +213,112 @@ class Learner:
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the optimizer's tensors, and return the rest of what `load` needs."""
-        save_file(self.optimizer.moments, folder / _OPTIMIZER_FILE)
+        self._save_moments(folder)
         scale = asdict(self.loss_scale) if self.loss_scale else None
         return {"optimizer_steps": self.optimizer.steps, "loss_scale": scale}
 
     def load(self, folder: Path, state: Mapping[str, Any]) -> None:
-        for name, moment in self.optimizer.moments.items():
-            # Opened for each tensor, so that the file is never mapped into memory all at once.
-            with safe_open(folder / _OPTIMIZER_FILE, "pt") as file:
-                moment.copy_(file.get_tensor(name))
+        load_moments(self.optimizer.moments, self._first_rows(), folder)
         self.optimizer.steps = state["optimizer_steps"]
         self.loss_scale = LossScale(**state["loss_scale"]) if state["loss_scale"] else None
 
+    @property
+    def _device(self) -> torch.device:
+        return self.policy.hardware.device
 
-def _in_order(episodes: Sequence[Episode], outputs: Mapping[Episode, Tensor]) -> dict[str, Tensor]:
-    if not (passed := [episode for episode in episodes if episode in outputs]):
+    def _add(self, term: Term, scale: float, check: Check, router_loss: float) -> Update:
+        policy, losses, imbalances = self.policy.train(), [], []
+        sequences = sum(len(e.sequences) for e in term.episodes if e.target_count)
+        # Ranks that share a sequence each compute its whole loss.
+        sharers = policy.sequence.size if policy.sequence else 1
+        outputs: dict[Episode, Tensor] = {}
+        for part, batch in self._batches(term.episodes, check):
+            watching = measuring_imbalance(policy, batch.tree) if router_loss and part else None
+            with watching or nullcontext() as imbalance:
+                logprobs, loss = self._loss(batch, term if part else _NOTHING, scale / sharers)
+            if imbalance:
+                share = imbalance() / sequences / sharers
+                loss = loss + router_loss * scale * share.to(loss.device)
+                imbalances.append(share.detach())
+            loss.backward()
+            losses.append(loss.detach())
+            outputs.update(zip(part, batch.targets.by_episode(logprobs.detach()), strict=False))
+        own = [math.fsum(map(float, terms)) for terms in (losses, imbalances)]
+        total, balance = map(math.fsum, zip(*self._gather(own), strict=True))
+        values = _in_order(self._from_all(term.episodes, outputs))
+        return Update(total / scale, 0.0, values, balance or None)
+
+    def _loss(self, batch: Batch, term: Term, scale: float) -> tuple[Tensor, Tensor]:
+        needs = needs_of(term.objective)
+
+        def loss_of(outputs: Tensor, targets: Targets) -> Tensor:
+            values = {**targets.values, "episode": targets.episode}
+            values |= {"entropy": outputs[:, 1]} if needs.entropy else {}
+            order = targets.index.argsort() if needs.whole_episodes else slice(None)
+            ordered = {name: value[order] for name, value in values.items()}
+            return term.objective(outputs[order, 0], ordered) * scale
+
+        in_chunks = None if needs.whole_episodes else loss_of
+        scores: Scores = self.policy(batch, term.temperature, in_chunks, needs.entropy)
+        loss = loss_of(scores.outputs, batch.targets) if scores.loss is None else scores.loss
+        return scores.logprobs, loss
+
+    def _from_all(
+        self, episodes: Sequence[Episode], own: Mapping[Episode, Tensor]
+    ) -> dict[Episode, Tensor]:
+        """The outputs of whichever rank passed over each episode, in the episodes' order."""
+        numbered = {i: own[e].cpu().numpy() for i, e in enumerate(episodes) if e in own}
+        found = {i: outputs for part in self._gather(numbered) for i, outputs in part.items()}
+        return {episodes[i]: torch.from_numpy(found[i]) for i in sorted(found)}
+
+    def _batches(
+        self, episodes: Sequence[Episode], check: Check
+    ) -> Iterator[tuple[list[Episode], Batch]]:
+        """A batch that comes without episodes is passed over, but teaches nothing."""
+        for part in split_episodes(episodes, self._micro_batch_tokens, self.policy.packs):
+            check()
+            yield part, build_batch(part, self._device, self.policy.packs)
+
+    def _may_shrink(self, terms: Iterable[Term]) -> bool:
+        splits = (
+            split_episodes(t.episodes, self._micro_batch_tokens, self.policy.packs) for t in terms
+        )
+        return any(len(part) > 1 for parts in splits for part in parts)
+
+    def _dropout_seed(self) -> int:
+        return derive_seed(self._seed, "update", self.weight_version)
+
+    def _make_gradients(self) -> Gradients:
+        return Gradients(self.optimizer.parameters)
+
+    def _gather(self, own: T) -> list[T]:
+        return [own]
+
+    def _first_rows(self) -> dict[str, int]:
+        """Of the moments that are only a share of the whole."""
+        return {}
+
+    def _save_moments(self, folder: Path) -> None:
+        save_moments(self.optimizer.moments, {}, folder)
+
+
+_NOTHING = Term((), lambda outputs, values: 0 * outputs.sum())
+
+
+def save_if_finite(policy: Policy, source: ModelSource, folder: Path) -> None:
+    trained = (p.detach() for p in policy.parameters() if p.requires_grad)
+    if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
+        raise NonFiniteError("The weights are no longer finite.")
+    save_policy(policy, source, folder)
+
+
+def _in_order(outputs: Mapping[Episode, Tensor]) -> dict[str, Tensor]:
+    if not (passed := list(outputs)):
         return {}
     return {
         name: torch.from_numpy(np.concatenate([e.values[name] for e in passed], dtype=np.float32))
         for name in passed[0].values
     } | {
         "episode": torch.repeat_interleave(torch.tensor([e.target_count for e in passed])),
-        "logprob": torch.cat([outputs[episode] for episode in passed]).cpu(),
+        "logprob": torch.cat(list(outputs.values())),
     }

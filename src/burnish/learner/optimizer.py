@@ -1,6 +1,7 @@
 """AdamW with fp32 state, for weights of any dtype."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,23 +9,30 @@ from torch.optim.adamw import adamw
 
 from burnish.errors import InputError
 from burnish.recipe.schema import Optimizer
+from burnish.seeds import derive_seed
 
 _KINDS = ("bias", "norm", "embedding")
 
 
 class AdamW:
     def __init__(
-        self, model: nn.Module, masters: Mapping[str, Tensor], settings: Optimizer
+        self,
+        model: nn.Module,
+        masters: Mapping[str, Tensor],
+        settings: Optimizer,
+        seed: int = 0,
+        rounds: bool = False,
     ) -> None:
+        """`rounds` leaves only bf16 values after each update, also in weights stored as fp32."""
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.masters = masters
         self.steps = 0
         self.moments = {
-            f"{name}.{moment}": torch.zeros_like(p, dtype=_at_least_fp32(p))
+            f"{name}.{moment}": torch.zeros_like(local(p), dtype=_at_least_fp32(p))
             for name, p in self.parameters.items()
             for moment in ("exp_avg", "exp_avg_sq")
         }
-        self._settings = settings
+        self._settings, self._seed, self._rounds = settings, seed, rounds
         self._undecayed = _undecayed(model, list(self.parameters), settings.no_decay)
 
     @torch.no_grad()
@@ -32,14 +40,17 @@ class AdamW:
         """Update the weights from gradients / divisor. The division shares the update's pass."""
         self.steps += 1  # First, so that an update that fails halfway is not taken for none.
         for name, parameter in self.parameters.items():
+            stored = local(parameter)
             exact = self.masters.get(name)
             if exact is None:
-                exact = parameter.to(_at_least_fp32(parameter))
+                exact = stored.to(_at_least_fp32(stored))
             self._update(name, exact, gradients[name], lr, divisor)
             if self._settings.rounding == "stochastic":
-                _add_rounding_noise(exact)
-            if exact is not parameter:
-                parameter.copy_(exact)
+                _add_rounding_noise(exact, derive_seed(self._seed, "rounding", self.steps, name))
+            if exact is not stored:
+                stored.copy_(exact)
+            elif self._rounds:
+                stored.copy_(exact.bfloat16())
 
     def _update(
         self, name: str, weight: Tensor, gradient: Tensor, lr: float, divisor: float
@@ -66,14 +77,20 @@ class AdamW:
         )
 
 
+def local(weight: Tensor) -> Tensor:
+    """This rank's share of a sharded weight, or else all of it."""
+    sharded: Any = weight
+    return sharded.detach().to_local() if hasattr(weight, "to_local") else weight
+
+
 def _at_least_fp32(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
-def _add_rounding_noise(weight: Tensor) -> None:
+def _add_rounding_noise(weight: Tensor, seed: int) -> None:
     """Move each fp32 value to one of its two bf16 neighbours, the nearer one more often."""
-    bits = weight.view(torch.int32)
-    bits.add_(torch.randint_like(bits, 2**16)).bitwise_and_(-(2**16))
+    bits, chance = weight.view(torch.int32), torch.Generator(weight.device).manual_seed(seed)
+    bits.add_(torch.empty_like(bits).random_(2**16, generator=chance)).bitwise_and_(-(2**16))
 
 
 def _undecayed(model: nn.Module, names: Sequence[str], rules: Sequence[str]) -> set[str]:

@@ -61,13 +61,17 @@ class Anatomy:
     tower: Tower | None = None
 
 
+def skeleton(source: ModelSource) -> Any:
+    with reading_model(source.settings.name), torch.device("meta"):
+        return source.model_class.from_config(
+            copy.deepcopy(source.config), trust_remote_code=source.settings.trust_remote_code
+        )
+
+
 def measure(source: ModelSource) -> Anatomy:
     """Also refuses the settings that name parts which the model does not have."""
     settings, config = source.settings, source.config.get_text_config()
-    with reading_model(settings.name), torch.device("meta"):
-        model = source.model_class.from_config(
-            copy.deepcopy(source.config), trust_remote_code=settings.trust_remote_code
-        )
+    model = skeleton(source)
     if settings.router_loss and not routers(model):
         raise InputError("model.router_loss: this model has no router that Burnish knows.")
     experts, head = list(expert_weights(model).values()), model.get_output_embeddings()

@@ -39,6 +39,10 @@ class Hardware:
         return _DTYPES[self.precision]
 
     @property
+    def keeps_masters(self) -> bool:
+        return self.precision in ("bf16", "fp16")
+
+    @property
     def memory_bytes(self) -> int:
         """All of the device's memory, free or not."""
         if self.device.type == "cuda":

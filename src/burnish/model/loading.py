@@ -15,7 +15,7 @@ from burnish.model.adapters import load_adapter_weights, merged, new_adapter, st
 from burnish.model.configuring import context_length, fix_rope, without_noise
 from burnish.model.dropout import add_dropout
 from burnish.model.experts.routed import route_experts
-from burnish.model.experts.streaming import load_streaming
+from burnish.model.experts.streaming import load_streaming, stored_dtype
 from burnish.model.hardware import Hardware, choose_hardware
 from burnish.model.linear import route_linears
 from burnish.model.locating import reading_model
@@ -42,18 +42,25 @@ def load_policy(
 
     `longest` is the longest sequence that it will meet; `seed` initialises new weights.
     """
-    keeps_masters = hardware.precision in ("bf16", "fp16")
-    with reading_model(source.settings.name), seeded(seed, _CPU):
-        model = _trainable(source, torch.float32 if keeps_masters else hardware.dtype, hardware)
-    policy = Policy(model, hardware, source.processor)
+    policy = _unplaced(source, hardware, seed, _exact_dtype(hardware))
     masters = {
         name: parameter.detach().to(hardware.device, torch.float32, copy=True)
         for name, parameter in policy.named_parameters()
-        if keeps_masters and parameter.requires_grad
+        if hardware.keeps_masters and parameter.requires_grad
     }
     _place(policy, longest)
     add_dropout(policy, source.settings.dropout)
     return policy, masters
+
+
+def load_mapped(source: ModelSource, hardware: Hardware, seed: int) -> Policy:
+    """A policy that is yet to be placed, whose weights take no memory of its own until then.
+
+    transformers builds the model on the meta device, and maps the files' tensors if it need not
+    convert them. New rows are averages, though, which must not be rounded.
+    """
+    stored = None if source.tokens.new else stored_dtype(source.base)
+    return _unplaced(source, hardware, seed, stored or _exact_dtype(hardware))
 
 
 def frozen_hardware(source: ModelSource, device: str) -> Hardware:
@@ -106,10 +113,19 @@ def prepare(policy: Policy, longest: int) -> None:
     """Put a policy whose weights are in place onto the tuned path."""
     policy.eval()
     fix_rope(policy, longest, policy.hardware.device)
-    speed_up_trained_rows(policy)
+    speed_up_trained_rows(policy, policy.hardware.device)
     if policy.hardware.device.type == "cpu":
         route_linears(policy, policy.hardware.products)
     enable_shortcuts(policy)
+
+
+def _exact_dtype(hardware: Hardware) -> torch.dtype:
+    return torch.float32 if hardware.keeps_masters else hardware.dtype
+
+
+def _unplaced(source: ModelSource, hardware: Hardware, seed: int, exact: torch.dtype) -> Policy:
+    with reading_model(source.settings.name), seeded(seed, _CPU):
+        return Policy(_trainable(source, exact, hardware), hardware, source.processor)
 
 
 def _place(policy: Policy, longest: int) -> None:
@@ -192,8 +208,8 @@ def _start_score(model: Any, new: bool) -> None:
             f"model.name: {type(model).__name__} has a head that Burnish does not know."
         )
     if new:  # Small, so that the first scores are all near zero.
-        width = model.score.in_features
-        model.score.weight.data.copy_(torch.randn(1, width) / (width + 1))
+        weight, width = model.score.weight, model.score.in_features
+        weight.data = (torch.randn(1, width) / (width + 1)).to(weight.device)
 
 
 @contextmanager

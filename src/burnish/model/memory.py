@@ -6,6 +6,7 @@ from burnish.model.anatomy import Anatomy
 from burnish.model.hardware import Hardware
 from burnish.model.policy import CHUNK_LOGITS
 from burnish.model.vision import KEPT_FEATURE_BYTES
+from burnish.recipe.parallel import Parallel
 
 _BYTES_PER_WEIGHT = {"nf4": 0.516, "mxfp4": 4.25 / 8}
 # Python with torch and transformers, a tokenizer and compiled kernels; or a GPU's context.
@@ -30,17 +31,26 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Division:
+    """How ranks divide the model and the tokens. Every figure below is for one rank."""
+
+    settings: Parallel = Parallel()  # noqa: RUF009 (it is frozen)
+    sharers: int = 1
+
+
+@dataclass(frozen=True)
 class Footprint:
     anatomy: Anatomy
     hardware: Hardware
     quantization: str
     image_share: float = 1.0
     """The share of a micro-batch's tokens that may stand for images, if the model has a tower."""
+    division: Division = Division()
 
     def parts(self, work: Work) -> dict[str, int]:
         """Of `activations`, `cache` and `loading`, only the largest is held at the peak."""
-        masters = 4 * (self.hardware.precision in ("bf16", "fp16"))
-        return {
+        masters = 4 * self.hardware.keeps_masters
+        whole = {
             "runtime": _RUNTIME_BYTES[self.hardware.device.type],
             "weights": self.weights + self._kept_features,
             "gradients": 4 * self.anatomy.trainable,
@@ -49,13 +59,54 @@ class Footprint:
             "cache": self._cache(work),
             "loading": self._loading,
         }
+        return whole | self._sharded(work) if self.division.sharers > 1 else whole
+
+    def traffic(self, tokens: int, micro_batches: int, updates: int) -> int:
+        """Bytes sent while learning from `tokens` of its own, with ring collectives."""
+        model, settings, sharers = self.anatomy, self.division.settings, self.division.sharers
+        gradient = model.trainable * (2 if settings.reduce_dtype == "bf16" else 4)
+        gathers = 1 if settings.shard == "gradients" else 2
+        within = _others_share(sharers) * (gathers * self._unpacked * self._size + gradient)
+        between = 2 * _others_share(settings.processes // sharers) * gradient / sharers
+        states = 2 * (2 * model.query_width + 2 * model.key_width) * model.layers * self._size
+        traded = _others_share(settings.sequence) * tokens * states
+        return int((within + between) * (micro_batches if sharers > 1 else updates) + traded)
+
+    def _sharded(self, work: Work) -> dict[str, int]:
+        model, settings = self.anatomy, self.division.settings
+        offloaded = settings.cpu_offload and self.hardware.device.type == "cuda"
+        share = 0 if offloaded else 1 / self.division.sharers
+        shards = share * ((self._unpacked - model.trainable) * self._size + 4 * model.trainable)
+        # The ends stay gathered through a pass, and the next layer arrives while one is at work.
+        ends = model.parameters - model.linear - model.experts
+        layer = (self._unpacked - ends) / model.layers
+        gathered = self._unpacked if settings.shard == "gradients" else ends + 2 * layer
+        reducing = (model.adapter / model.layers if model.adapter else ends + layer) * (
+            self._size + 4
+        )
+        packed = self.weights - self._unpacked * self._size
+        # A CPU also holds the mapped file while it loads, and the leader all weights as it saves.
+        on_host = max(model.parameters * model.stored_bytes, self.saved_model)
+        return {
+            "weights": int(shards + gathered * self._size + packed) + self._kept_features,
+            "gradients": int(4 * share * model.trainable + reducing),
+            "optimizer": int(8 * share * model.trainable),
+            "loading": on_host * (self.hardware.device.type == "cpu"),
+            "sampler": self.weights * bool(work.slots),
+        }
+
+    @property
+    def _packed(self) -> int:
+        return {"nf4": self.anatomy.linear, "mxfp4": self.anatomy.experts}.get(self.quantization, 0)
+
+    @property
+    def _unpacked(self) -> int:
+        return self.anatomy.parameters - self._packed + self.anatomy.adapter
 
     @property
     def weights(self) -> int:
-        model = self.anatomy
-        packed = {"nf4": model.linear, "mxfp4": model.experts}.get(self.quantization, 0)
-        plain = model.parameters - packed + model.adapter
-        return int(packed * _BYTES_PER_WEIGHT.get(self.quantization, 0) + plain * self._size)
+        packed = self._packed * _BYTES_PER_WEIGHT.get(self.quantization, 0)
+        return int(packed + self._unpacked * self._size)
 
     @property
     def saved_model(self) -> int:
@@ -145,6 +196,10 @@ class Footprint:
             stack = 0 if self.quantization == "mxfp4" else 2 * model.experts // 3 // model.layers
             return max(model.largest, stack) * self._size
         return model.parameters * model.stored_bytes if model.adapter else 0
+
+
+def _others_share(ranks: int) -> float:
+    return (ranks - 1) / ranks
 
 
 def peak_bytes(parts: dict[str, int]) -> int:

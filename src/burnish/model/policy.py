@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from burnish.batch import Batch, PrefixTree
+from burnish.batch import Batch, PrefixTree, Targets
 from burnish.model.attention import Attend, TreeAttention
 from burnish.model.hardware import Hardware
 from burnish.model.head import Loss, Recomputed, one_pass, plan_chunks
 from burnish.model.processor import Processor
+from burnish.model.sequence import SequenceGroup
 from burnish.model.tower import text_model
 from burnish.model.vision import Vision
 
@@ -40,6 +41,9 @@ class Policy(nn.Module):
         self.vision = Vision(self.stock, processor) if processor else None
         self.packs = False
         """Whether sequences may share a row. If not, each gets a forward pass of its own."""
+        self.least_rows = 0
+        """If not, it makes this many passes at least, to keep in step with the other ranks."""
+        self.sequence: SequenceGroup | None = None
         self.attention_dropout = 0.0
         self.scalar = self.stock.get_output_embeddings() is None
         """Whether the head gives one score for each position, rather than logits."""
@@ -78,15 +82,29 @@ class Policy(nn.Module):
         entropy: bool = False,
     ) -> Scores:
         """Score a batch. Given a loss that separates by token, the gradient flows from that."""
+        targets, group = batch.targets, self.sequence
+        if group is None:
+            return self._head(self.read(batch.tree), targets, temperature, loss_of, entropy)
+        own = targets[group.own(torch.arange(len(targets), device=self.hardware.device))]
+        scores = self._head(self._read_together(batch.tree, group), own, temperature, None, entropy)
+        return Scores(group.whole(scores.outputs, len(targets)))
+
+    def _head(
+        self,
+        hidden: Tensor,
+        targets: Targets,
+        temperature: float,
+        loss_of: Loss | None,
+        entropy: bool,
+    ) -> Scores:
         if self.scalar:
-            hidden = self.read(batch.tree).index_select(0, batch.targets.position)
-            scores = self.stock.score(hidden).float()
-            return Scores(scores, loss_of(scores, batch.targets) if loss_of else None)
-        positions, chunks = plan_chunks(batch.targets, self.chunk_rows, entropy)
-        hidden = self.read(batch.tree).index_select(0, positions)
+            scores = self.stock.score(hidden.index_select(0, targets.position)).float()
+            return Scores(scores, loss_of(scores, targets) if loss_of else None)
+        positions, chunks = plan_chunks(targets, self.chunk_rows, entropy)
+        hidden = hidden.index_select(0, positions)
         logits_of = partial(self.logits, temperature=temperature)
         if loss_of is not None:
-            return Scores(*one_pass(hidden, logits_of, chunks, batch.targets, loss_of))
+            return Scores(*one_pass(hidden, logits_of, chunks, targets, loss_of))
         trained = [p for p in self.stock.get_output_embeddings().parameters() if p.requires_grad]
         return Scores(Recomputed.apply(logits_of, chunks, hidden, *trained))
 
@@ -106,7 +124,18 @@ class Policy(nn.Module):
         if any(segment.parent >= 0 for segment in tree.segments):
             raise ValueError("this model cannot share prefixes; build its batches with share=False")
         rows = [tokens[None, segment.start : segment.stop] for segment in tree.segments]
-        return torch.cat([self.stock.base_model(row, use_cache=False)[0][0] for row in rows])
+        rows += [tokens[None, :1]] * (self.least_rows - len(rows))
+        states = [self.stock.base_model(row, use_cache=False)[0][0] for row in rows]
+        return torch.cat(states)[: len(tree)]
+
+    def _read_together(self, tree: PrefixTree, group: SequenceGroup) -> Tensor:
+        tokens, positions = (
+            group.own(torch.from_numpy(column).to(self.hardware.device))
+            for column in (tree.tokens, tree.positions)
+        )
+        attend = TreeAttention(tree, self.hardware, self.attention_dropout * self.training)
+        hidden = self.hidden(tokens, positions, group.attention(attend, len(tree)))
+        return group.whole(hidden, len(tree))
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """`tokens` are ids, or else embeddings; `positions` are [tokens] or [axes, tokens]."""

@@ -19,7 +19,7 @@ from burnish.errors import InputError, first_line
 from burnish.model.attention import IMPLEMENTATION, Options, TreeAttention
 from burnish.model.native.layers import fuse_layers
 from burnish.model.policy import Policy
-from burnish.model.processor import trial_picture
+from burnish.model.processor import reads_images, trial_picture
 from burnish.model.vision import Vision, on_device
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _illustration(policy: Policy, vision: Vision, folder: Path) -> _Illustration
 
 def _enable(policy: Policy, probe: "_Probe") -> None:
     own_attention = policy.stock.config._attn_implementation
-    if obstacle := _structural_obstacle(policy) or _try_packing(policy, probe):
+    if obstacle := structural_obstacle(policy.stock) or _try_packing(policy, probe):
         if policy.vision:
             raise InputError(
                 f"model.name: Burnish cannot train {policy.stock.config.model_type} models: "
@@ -163,13 +163,14 @@ class _Probe:
             yield
 
 
-def _structural_obstacle(policy: Policy) -> str | None:
-    layer_types = set(getattr(policy.config, "layer_types", None) or ())
-    if getattr(policy.stock, "_is_stateful", False) or layer_types - _PACKABLE_LAYERS:
+def structural_obstacle(stock: Any) -> str | None:
+    """What keeps a model from packing, as far as that shows without its weights."""
+    layer_types = set(getattr(stock.config.get_text_config(), "layer_types", None) or ())
+    if getattr(stock, "_is_stateful", False) or layer_types - _PACKABLE_LAYERS:
         return "it has layers other than full or sliding-window attention"
-    if policy.vision and not hasattr(policy.stock.base_model, "get_image_features"):
+    if reads_images(stock.config) and not hasattr(stock.base_model, "get_image_features"):
         return "it does not encode images apart from text"
-    if not getattr(policy.stock, "_supports_attention_backend", False):
+    if not getattr(stock, "_supports_attention_backend", False):
         return "it does not use transformers' attention interface"
     return None
 

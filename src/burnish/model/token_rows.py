@@ -1,6 +1,7 @@
 """Embedding and head rows for tokens that a model has not learned yet."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -62,30 +63,30 @@ def rows_to_train(model: Any, source: ModelSource) -> dict[str, list[int]] | Non
     return {name: sorted(ids) for name in _layers(model)}
 
 
-def speed_up_trained_rows(model: nn.Module) -> None:
+def speed_up_trained_rows(model: nn.Module, device: torch.device) -> None:
     """PEFT copies the whole matrix on every call, in order to replace a few of its rows."""
     layer: Any
     for layer in model.modules():
         if type(layer).__name__ == "TrainableTokensLayer":
             ((adapter, ids),) = layer.token_indices.items()
-            rows = layer.trainable_tokens_delta[adapter]
+            rows = partial(layer.trainable_tokens_delta.__getitem__, adapter)
             forward = _embed if isinstance(layer.base_layer, nn.Embedding) else _project
             layer.forward = partial(
-                forward, layer.base_layer, torch.tensor(ids, device=rows.device), rows
+                forward, layer.base_layer, torch.tensor(ids, device=device), rows
             )
 
 
-def _embed(base: Any, ids: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+def _embed(base: Any, ids: Tensor, rows: Callable[[], Tensor], tokens: Tensor) -> Tensor:
     matches = tokens[..., None] == ids
-    own = matches.to(rows.dtype) @ rows
+    own = matches.to(rows().dtype) @ rows()
     if (scale := getattr(base, "embed_scale", None)) is not None:
         own = own * torch.as_tensor(scale).to(own.dtype)
     return torch.where(matches.any(-1, keepdim=True), own, base(tokens))
 
 
-def _project(base: Any, ids: Tensor, rows: Tensor, hidden: Tensor) -> Tensor:
+def _project(base: Any, ids: Tensor, rows: Callable[[], Tensor], hidden: Tensor) -> Tensor:
     bias = None if base.bias is None else base.bias[ids]
-    return base(hidden).index_copy(-1, ids, F.linear(hidden, rows, bias))
+    return base(hidden).index_copy(-1, ids, F.linear(hidden, rows(), bias))
 
 
 def _layers(model: Any) -> dict[str, Any]:

@@ -27,6 +27,7 @@ _FREE = (
     "train.max_memory",
     "train.micro_batch_tokens",
     "train.save_every",
+    "train.save_minutes",
 )
 _DURATION = ("train.steps", "train.epochs")
 

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from burnish.errors import InputError
+from burnish.errors import BurnishError, InputError
 from burnish.recipe.data import ROLES, is_mix
 
 _REFERENCE = re.compile(r"\$\{env\.(?P<name>\w+)(?::(?P<operator>[=+])(?P<word>[^}]*))?\}")
@@ -36,6 +37,15 @@ def redact(value: Any) -> Any:
         return _URL_TOKEN.sub(r"\1***", _URL_PASSWORD.sub("***", text))
 
     return _map_strings(value, hide)
+
+
+@contextmanager
+def without_secrets() -> Iterator[None]:
+    try:
+        yield
+    except BurnishError as error:
+        error.args = (redact(str(error)),)
+        raise
 
 
 def _expand(text: str, key: str) -> str | None:

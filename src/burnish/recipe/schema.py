@@ -97,6 +97,8 @@ class Train(Section):
     """Seeds data order, sampling, new adapters and dropout."""
     save_every: Count = 50
     """Steps between checkpoints. The last step is always saved."""
+    save_minutes: Positive | None = None
+    """Also save after a step if this many minutes have passed since the last checkpoint."""
     keep_checkpoints: Count | Literal["all"] = 2
     """How many of the newest checkpoints stay."""
     gradient_checkpointing: bool | Auto = "auto"

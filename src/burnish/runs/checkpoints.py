@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 _STATE_FILE = "state.json"
 CRITIC_FOLDER = "critic"
 PENDING_FOLDER = "pending"
-TRAINING_STATE = (_STATE_FILE, "optimizer.safetensors", CRITIC_FOLDER, PENDING_FOLDER)
+TRAINING_STATE = (_STATE_FILE, "optimizer.*", CRITIC_FOLDER, PENDING_FOLDER)
 """What a checkpoint holds besides a model."""
 _NAME = re.compile(r"step-(\d+)")
 

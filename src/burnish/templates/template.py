@@ -191,7 +191,7 @@ class ChatTemplate:
         if not self._end_in_tail:
             return reply.removesuffix(self._tail) + self._stand_in_ends[calls]
         if reply.endswith(self._tail):
-            return reply.removesuffix(self._tail) + self._tail[: self._end_in_tail.end()]
+            return reply.removesuffix(self._tail) + self._tail[: self._end_in_tail[1]]
         return reply.rstrip()  # A tool call, which has an end token of its own.
 
     @cached_property
@@ -210,8 +210,9 @@ class ChatTemplate:
         return tail
 
     @cached_property
-    def _end_in_tail(self) -> re.Match[str] | None:
-        found = list(self._control.finditer(self._tail))
+    def _end_in_tail(self) -> tuple[str, int] | None:
+        """The token, and where it ends."""
+        found = [(token[0], token.end()) for token in self._control.finditer(self._tail)]
         return next((token for token in found if token[0] in self._stops), next(iter(found), None))
 
     @cached_property

@@ -1,12 +1,12 @@
 """`burnish.train` and `burnish.plan`. What can be refused without torch is refused before it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from pathlib import Path
 
+from burnish.cluster.placement import find_placement
 from burnish.console import Notices
-from burnish.errors import BurnishError
 from burnish.recipe import RecipeSource, load_recipe
-from burnish.recipe.environment import redact
+from burnish.recipe.environment import without_secrets
 from burnish.runs import RunFolder
 from burnish.training.display import Display
 from burnish.training.report import PlanReport
@@ -21,19 +21,25 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = ()) -> RunResult:
     override is `dotted.key=value`.
 
     Raises `InputError` for wrong input, `Interrupted` after Ctrl-C or SIGTERM, and
-    `TrainingError` if the run cannot go on.
+    `TrainingError` if the run cannot go on. Under your own torchrun, only rank 0 raises them, and
+    only its result has the metrics.
     """
     checked = load_recipe(recipe, overrides)
-    with (
-        _without_secrets(),
-        stop_on_signals() as check,
-        RunFolder.locked(checked.output) as folder,
-        Display() as display,
-    ):
-        from burnish.training.run import run
+    with without_secrets(), stop_on_signals() as check:
+        place = find_placement(checked.parallel.processes)
+        if checked.parallel.processes > 1:
+            from burnish.training.ranks import train_together
 
-        run(checked, folder, display, check)
-        return RunResult.read(folder)
+            train_together(checked, place, check)
+        else:
+            with RunFolder.locked(checked.output) as folder, Display() as display:
+                from burnish.training.run import run
+
+                run(checked, folder, display, check)
+    folder = RunFolder(Path(checked.output).expanduser())
+    return (
+        RunResult(folder.path, folder.model, []) if place and place.rank else RunResult.read(folder)
+    )
 
 
 def plan(recipe: RecipeSource, overrides: Iterable[str] = (), samples: int = 3) -> PlanReport:
@@ -42,16 +48,7 @@ def plan(recipe: RecipeSource, overrides: Iterable[str] = (), samples: int = 3) 
     It loads no weights and writes no run folder. `samples` is the number of rows to show.
     """
     checked = load_recipe(recipe, overrides)
-    with _without_secrets(), Notices():
+    with without_secrets(), Notices():
         from burnish.training.preview import preview
 
         return preview(checked, samples)
-
-
-@contextmanager
-def _without_secrets() -> Iterator[None]:
-    try:
-        yield
-    except BurnishError as error:
-        error.args = (redact(str(error)),)
-        raise

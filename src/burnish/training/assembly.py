@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
-
-from torch import Tensor
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from burnish.evaluation.offline import Scorer
-from burnish.learner import Learner
-from burnish.model import ModelSource, Policy, load_policy
-from burnish.model.process import release_memory, reusing_memory
+from burnish.evaluation.showcase import SHOWCASE_SLOTS
+from burnish.learner import Learner, Setup
+from burnish.model import ModelSource
+from burnish.model.process import release_memory
 from burnish.runs import Checkpoint
 from burnish.runs.checkpoints import CRITIC_FOLDER
 from burnish.sampling import LocalSampler, Sampler
@@ -25,77 +25,94 @@ from burnish.training.reference import Reference
 from burnish.training.teaching import LocalTeacher, RemoteTeacher, Teacher
 from burnish.training.trainer import Trainer
 
-Check = Callable[[], None]
+if TYPE_CHECKING:  # One process need not wait for FSDP to be imported.
+    from burnish.cluster.ranks import Cluster
+    from burnish.learner.sharding import Grid
 
 
-def build_trainer(
-    plan: Plan,
-    sizes: Mapping[str, Any],
-    checkpoint: Checkpoint | None,
-    reference: Reference | None,
-    check: Check,
-    closing: ExitStack,
-) -> Trainer:
-    """`Trainer.load` restores the rest of a checkpoint. `closing` is to stop any servers."""
-    source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
-    with reusing_memory():  # A block of its own, which hands back what only loading needed.
-        if isinstance(plan, OnlinePlan):
-            return _online(plan, source, sizes, checkpoint, check, closing)
-        learner = _learner(plan, source, sizes)
-    scorer = Scorer(learner.policy, sizes[MICRO_BATCH], check)
-    return OfflineTrainer(plan, learner, scorer, reference.totals if reference else {})
+class Assembly:
+    """The one place that knows whether there are other ranks."""
 
+    def __init__(
+        self,
+        plan: Plan,
+        sizes: Mapping[str, Any],
+        check: Callable[[], None],
+        cluster: "Cluster | None",
+        servers: ExitStack,
+    ) -> None:
+        self._plan, self._sizes, self._check = plan, sizes, check
+        self._cluster, self._servers = cluster, servers
+        self._own_sampler: Sampler | None = None
 
-def _online(
-    plan: OnlinePlan,
-    source: ModelSource,
-    sizes: Mapping[str, Any],
-    checkpoint: Checkpoint | None,
-    check: Check,
-    closing: ExitStack,
-) -> OnlineTrainer:
-    starting = critic = None
-    if plan.method.kl and checkpoint:  # First, so that the two models are never held together.
-        starting = _trainable(_load(plan, plan.source)[0])
+    def trainer(self, checkpoint: Checkpoint | None, reference: Reference | None) -> Trainer:
+        """`Trainer.load` restores the rest of a checkpoint."""
+        plan = self._plan
+        source = plan.source.resumed_from(checkpoint.path) if checkpoint else plan.source
+        if not isinstance(plan, OnlinePlan):
+            learner, totals = self._learner(source), reference.totals if reference else {}
+            return OfflineTrainer(plan, learner, Scorer(learner, self._check), totals)
+        learner, critic = self._learner(source, plan.source if plan.method.kl else None), None
+        if start := plan.companions.critic:
+            own = start.resumed_from(checkpoint.path / CRITIC_FOLDER) if checkpoint else start
+            critic = Critic(plan, start, self._learner(own), self._check)
+        assessor = Assessor(plan, learner, self._check, critic, self._teacher(plan))
+        if plan.recipe.engine.is_server:
+            engine = open_engine(plan, learner, self._sizes[SLOTS], self._check)
+            return OnlineTrainer(assessor, self._servers.enter_context(engine))
+        self._own_sampler = self._sampler(learner, self._sizes[SLOTS], self._sizes[MICRO_BATCH])
+        return OnlineTrainer(assessor, self._own_sampler)
+
+    def showcase_sampler(self, learner: Learner) -> Sampler:
+        if self._cluster and self._own_sampler:  # There is no room for a second whole copy.
+            return self._own_sampler
+        return self._sampler(learner, SHOWCASE_SLOTS, self._plan.longest_sequence)
+
+    def fill_from_the_start(self, reference: Reference) -> None:
+        """A run that was extended reaches new rows, which need the starting weights again."""
+        learner = self._learner(self._plan.source)
+        reference.fill(Scorer(learner, self._check))
+        if self._cluster:
+            self._cluster.discard(learner)
+        del learner
         release_memory()
-    learner = _learner(plan, source, sizes)
-    if plan.method.kl and not checkpoint:
-        starting = _trainable(learner.policy)
-    if start := plan.companions.critic:
-        own = start.resumed_from(checkpoint.path / CRITIC_FOLDER) if checkpoint else start
-        critic = Critic(plan, start, _learner(plan, own, sizes), check)
-    teacher = _teacher(plan, sizes[MICRO_BATCH], check)
-    sampler: Sampler
-    if plan.recipe.engine.is_server:
-        sampler = closing.enter_context(open_engine(plan, learner, sizes[SLOTS], check))
-    else:
-        sampler = LocalSampler(learner.policy, sizes[SLOTS], sizes[MICRO_BATCH], check)
-    return OnlineTrainer(Assessor(plan, learner, check, starting, critic, teacher), sampler)
 
+    def _learner(self, source: ModelSource, reference: ModelSource | None = None) -> Learner:
+        setup = self._setup(source, reference)
+        if self._cluster is None:
+            return Learner.open(setup)
+        from burnish.learner.distributed import DistributedLearner
 
-def _load(plan: Plan, source: ModelSource) -> tuple[Policy, dict[str, Tensor]]:
-    return load_policy(source, plan.hardware, plan.longest_sequence, plan.recipe.train.seed)
+        return self._cluster.create(DistributedLearner, self._cluster, self._grid, setup)
 
+    def _sampler(self, learner: Learner, slots: int, tokens: int) -> Sampler:
+        if self._cluster is None:
+            return LocalSampler(learner.policy, slots, tokens, self._check)
+        from burnish.training.spreading import SpreadSampler
 
-def _learner(plan: Plan, source: ModelSource, sizes: Mapping[str, Any]) -> Learner:
-    return Learner(
-        *_load(plan, source),
-        plan.recipe.optimizer,
-        sizes[MICRO_BATCH],
-        plan.recipe.train.seed,
-        sizes[CHECKPOINTING],
-        source.settings.router_loss,
-    )
+        setup = self._setup(self._plan.source, None)
+        return self._cluster.create(SpreadSampler, self._cluster, learner, setup, slots, tokens)
 
+    def _teacher(self, plan: OnlinePlan) -> Teacher | None:
+        teacher, temperature = plan.companions.teacher, plan.sampling.scoring_temperature
+        if isinstance(teacher, Server):
+            return RemoteTeacher(teacher, self._check)
+        if teacher is None:
+            return None
+        tokens = self._sizes[MICRO_BATCH]
+        return LocalTeacher(teacher, plan.recipe.device, tokens, temperature, self._check)
 
-def _trainable(policy: Policy) -> dict[str, Tensor]:
-    return {name: p.detach().clone() for name, p in policy.named_parameters() if p.requires_grad}
+    def _setup(self, source: ModelSource, reference: ModelSource | None) -> Setup:
+        plan, recipe = self._plan, self._plan.recipe
+        sizes = self._sizes[MICRO_BATCH], recipe.train.seed, self._sizes[CHECKPOINTING]
+        return Setup(
+            source, plan.hardware, plan.longest_sequence, recipe.optimizer, *sizes, reference
+        )
 
+    @cached_property
+    def _grid(self) -> "Grid":
+        from burnish.learner.sharding import Grid
 
-def _teacher(plan: OnlinePlan, tokens: int, check: Check) -> Teacher | None:
-    teacher, temperature = plan.companions.teacher, plan.sampling.scoring_temperature
-    if isinstance(teacher, Server):
-        return RemoteTeacher(teacher, check)
-    if teacher is None:
-        return None
-    return LocalTeacher(teacher, plan.recipe.device, tokens, temperature, check)
+        assert self._cluster is not None
+        recipe = self._plan.recipe
+        return self._cluster.create(Grid.of, recipe.parallel, self._cluster, recipe.device)

@@ -1,7 +1,7 @@
 """From a rollout's scores to an advantage for each sampled token."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import compress
 
@@ -17,6 +17,7 @@ from burnish.objectives import (
     teacher_terms,
     whitened,
 )
+from burnish.recipe.conflicts import learns_from_rewards
 from burnish.recipe.methods import Distill
 from burnish.training.critic import Critic
 from burnish.training.lessons import Lessons, joined
@@ -50,8 +51,6 @@ class Assessor:
     plan: OnlinePlan
     learner: Learner
     check: Callable[[], None]
-    starting_weights: Mapping[str, Tensor] | None = None
-    """The trainable ones. The reference is the policy with these put back."""
     critic: Critic | None = None
     teacher: Teacher | None = None
 
@@ -78,7 +77,7 @@ class Assessor:
             with clock.timing("critic"):
                 values, own = self.critic.learn(step, lessons, experience)
             experience, metrics = replace(experience, values=values), metrics | own
-        advantages = experience.per_token(self.plan.companions.estimator(experience, method))
+        advantages = self._estimated(experience)
         if isinstance(method, Distill):
             divergence, advice = teacher_terms(lessons.sampler_logprobs, taught, method)
             advantages = advantages + method.coef * advice
@@ -108,10 +107,15 @@ class Assessor:
     def _reference(self, lessons: Lessons) -> Tensor:
         if self.learner.weight_version == 0:  # The policy is still its own reference.
             return lessons.sampler_logprobs
-        assert self.starting_weights is not None
         temperature = self.plan.sampling.scoring_temperature
-        with self.learner.borrowing(self.starting_weights):
-            return joined(self.learner.score(lessons.episodes, temperature, self.check))
+        return joined(self.learner.score(lessons.episodes, temperature, self.check, reference=True))
+
+    def _estimated(self, experience: Experience) -> Tensor:
+        method = self.plan.method
+        if learns_from_rewards(self.plan.recipe) or method.advantage:
+            return experience.per_token(self.plan.companions.estimator(experience, method))
+        # Only the KL's penalties are left. Normalised, they would drown the teacher's term.
+        return experience.rewards
 
     def _finished(self, advantages: Tensor) -> Tensor:
         method = self.plan.method

@@ -11,7 +11,8 @@ from burnish.evaluation.showcase import SHOWCASE_SLOTS
 from burnish.model import ModelSource
 from burnish.model.anatomy import measure
 from burnish.model.loading import frozen_hardware
-from burnish.model.memory import Footprint, Work, peak_bytes
+from burnish.model.memory import Division, Footprint, Work, peak_bytes
+from burnish.recipe.methods import OnlineMethod
 from burnish.recipe.model import Lora
 from burnish.training.plan import OnlinePlan, Plan
 
@@ -120,6 +121,17 @@ class Fitter:
         trained = filter(None, (self.footprint, self.critic))
         return kept * sum(own.saved_model + 8 * own.anatomy.trainable for own in trained) + saved
 
+    def traffic_bytes(self, fit: Fit) -> int:
+        """The most that one rank sends in a step, for the updates of the policy and any critic."""
+        method, processes = self.plan.recipe.method, self.plan.recipe.parallel.processes
+        updates, epochs = (
+            (method.updates, method.epochs) if isinstance(method, OnlineMethod) else (1, 1)
+        )
+        tokens = math.ceil(max(self.steps) / processes)
+        micro_batches = updates * math.ceil(tokens / updates / fit.sizes[MICRO_BATCH])
+        trained = filter(None, (self.footprint, self.critic))
+        return epochs * sum(own.traffic(tokens, micro_batches, updates) for own in trained)
+
     def _candidates(self) -> Iterator[dict[str, Any]]:
         """From the fastest to the smallest. Tiny micro-batches are slower than recomputing."""
         asked = self.asked
@@ -140,7 +152,8 @@ class Fitter:
             tokens = min(tokens, max(cheap, _EFFICIENT_TOKENS))
         if isinstance(self.plan, OnlinePlan):
             # A group that is split repeats its prompt, which should be at most half of the work.
-            tokens = max(tokens, self.longest, 2 * self.plan.longest_row)
+            whole = max(self.longest, 2 * self.plan.longest_row)
+            tokens = max(tokens, math.ceil(whole / self.plan.recipe.parallel.sequence))
         return tokens
 
     def _slots(self, sizes: Mapping[str, Any]) -> int:
@@ -156,7 +169,7 @@ class Fitter:
         return slots
 
     def _predict(self, sizes: dict[str, Any]) -> Fit:
-        plan, train = self.plan, self.plan.recipe.train
+        plan, train, parallel = self.plan, self.plan.recipe.train, self.plan.recipe.parallel
         slots = cached = 0
         if isinstance(plan, OnlinePlan) and not plan.recipe.engine.is_server:
             group, new_tokens = plan.method.group_size, plan.sampling.max_new_tokens
@@ -165,9 +178,8 @@ class Fitter:
                 if len(plan.data) > 1
                 else 0
             )
-            slots = min(
-                sizes[SLOTS], max(train.batch_size * group, held_out * plan.recipe.eval.samples)
-            )
+            responses = max(train.batch_size * group, held_out * plan.recipe.eval.samples)
+            slots = min(sizes[SLOTS], max(group, math.ceil(responses / parallel.processes)))
             prompts = slots if held_out else min(slots, 2 * math.ceil(slots / group))
             cached = slots * new_tokens + prompts * plan.longest_row
             if plan.recipe.environment:  # After the first turn, each has a prompt of its own.
@@ -176,9 +188,12 @@ class Fitter:
             slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
             cached = slots * int(plan.recipe.sampling.max_new_tokens)
         # A step's micro-batches are made even.
-        tokens = max(self.largest, *(n // math.ceil(n / sizes[MICRO_BATCH]) for n in self.steps))
+        shares = (math.ceil(n / parallel.processes) for n in self.steps)
+        tokens = max(n // math.ceil(n / sizes[MICRO_BATCH]) for n in shares)
+        tokens = max(tokens, math.ceil(self.largest / parallel.sequence))
         work = Work(tokens, self.longest, sizes[CHECKPOINTING], slots, cached)
-        limit = int(train.max_memory or plan.hardware.memory_bytes)
+        sharing_it = plan.per_host if plan.hardware.device.type == "cpu" else 1
+        limit = int(train.max_memory or plan.hardware.memory_bytes // sharing_it)
         return Fit(sizes, self.footprint.parts(work) | self._others(work), limit)
 
     def _others(self, work: Work) -> dict[str, int]:
@@ -187,7 +202,7 @@ class Fitter:
         has_reference = isinstance(plan, OnlinePlan) and plan.method.kl is not None
         trained = self.footprint.anatomy.trainable * self.footprint.hardware.dtype.itemsize
         return {
-            "reference": trained * has_reference,
+            "reference": trained * has_reference // self.footprint.division.sharers,
             "critic": sum(critic.get(part, 0) for part in ("weights", "gradients", "optimizer")),
             "teacher": self.teacher_bytes,
             "rewards": plan.rewards.memory_bytes,
@@ -204,6 +219,9 @@ class Fitter:
             other = replace(footprint, **fields)
             return replace(self, footprint=other, critic=self.critic and other)
 
+        if (parallel := self.plan.recipe.parallel).processes > 1 and parallel.shard != "full":
+            full = parallel.model_copy(update={"shard": "full"})
+            yield "parallel.shard=full", changed(division=Division(full, parallel.processes))
         if source.stores_mxfp4 and footprint.anatomy.adapter:
             yield "model.quantization=mxfp4", changed(quantization="mxfp4")
         if footprint.hardware.precision == "fp32":
@@ -233,7 +251,8 @@ def asked_sizes(plan: Plan) -> dict[str, Any]:
 def _footprint(source: ModelSource, plan: Plan) -> Footprint:
     quantization = source.settings.quantization if source.settings.lora else "none"
     images = plan.data["train"].image_share
-    return Footprint(measure(source), plan.hardware, quantization, image_share=images)
+    division = Division(plan.recipe.parallel, plan.recipe.parallel.sharers(plan.per_host))
+    return Footprint(measure(source), plan.hardware, quantization, images, division)
 
 
 def _frozen_bytes(source: ModelSource) -> int:

@@ -1,6 +1,8 @@
 """Run steps to the end, with the records, evaluations and checkpoints that go between them."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,13 +18,13 @@ from burnish.errors import (
     TrainingError,
     WriteError,
 )
-from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
+from burnish.evaluation.showcase import showcase
 from burnish.recipe.data import Role
 from burnish.recipe.environment import redact
 from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.outcome import BASELINE_PREFIX, BEST_STEP, EVAL_PREFIX, TEST_PREFIX, evaluation_in
 from burnish.runs.tracking import Trackers
-from burnish.sampling import LocalSampler
+from burnish.sampling import Sampler
 from burnish.training.display import Display
 from burnish.training.health import Health
 from burnish.training.plan import Plan
@@ -58,25 +60,30 @@ class Loop:
         self._plan, self._trainer, self._folder = plan, trainer, folder
         self._display, self._check, self._settings = display, check, plan.recipe.train
         self._at = Position(**checkpoint.state["position"]) if checkpoint else Position()
-        self._saved_step = self._at.step
+        self._saved_step, self._saved_at = self._at.step, time.monotonic()
         self._trackers, self._selection = trackers, Selection(plan.recipe.eval)
         self._health = Health(plan.steps, folder.samples.path)
         if checkpoint:
             trainer.load(checkpoint.path, checkpoint.state)
         self._updates_at_position = trainer.updates_applied
 
-    def run(self) -> None:
+    def run(self, showcase_sampler: Callable[[], Sampler]) -> None:
         baseline, every = self._saving_on_failure(self._begin), self._settings.save_every
         while self._at.step < self._plan.steps and not self._selection.exhausted:
             self._saving_on_failure(lambda: self._step(baseline))
             self._stop_if_diverged()
             # Saving during a non-finite streak could push out the last good checkpoint.
             due = self._at.step // every > self._saved_step // every
+            due |= time.monotonic() - self._saved_at > 60 * (
+                self._settings.save_minutes or math.inf
+            )
             is_best = self._selection.best_step == self._at.step
             if is_best or (due and not self._at.skipped_in_a_row):
                 self._save_checkpoint()
         self._save_checkpoint()
         self._finish()
+        if self._plan.recipe.showcase.prompts:
+            self._show(showcase_sampler())
 
     def _begin(self) -> dict[str, float]:
         """Evaluate the untrained model; or, on resume, finish an evaluation that was cut short."""
@@ -106,14 +113,10 @@ class Loop:
         self._amend(additions | self._score("test", TEST_PREFIX, step or self._at.step))
         self._folder.save_model(self._save_policy)
         self._trackers.finished()
-        if self._plan.recipe.showcase.prompts:
-            self._show()
 
-    def _show(self) -> None:
-        recipe, policy = self._plan.recipe, self._trainer.learner.policy
-        sampler = LocalSampler(policy, SHOWCASE_SLOTS, self._plan.longest_sequence, self._check)
+    def _show(self, sampler: Sampler) -> None:
         with sampler.serving(self._trainer.learner.weight_version) as sample:
-            replies = list(showcase(recipe, self._plan.source, sample))
+            replies = list(showcase(self._plan.recipe, self._plan.source, sample))
         self._folder.showcase.replace(redact(replies))
         for reply in replies:
             log.info("\n".join(f"{key}: {text}" for key, text in reply.items() if text) + "\n")
@@ -205,6 +208,11 @@ class Loop:
                 error.add_note(f"Saved {self._folder.checkpoints.path(self._saved_step)}.")
                 if not isinstance(error, Interrupted | Outage):
                     error.add_note(_NEW_RUN)
+            if self._saved_step < self._at.step:
+                error.add_note(
+                    f"Some weights had already moved in step {self._at.step + 1}, so nothing after "
+                    f"step {self._saved_step} could be saved."
+                )
             raise
 
     def _save_checkpoint(self) -> None:
@@ -218,7 +226,7 @@ class Loop:
 
         keep, best = self._settings.keep_checkpoints, self._selection.best_step
         self._folder.save_checkpoint(self._at.step, write, None if keep == "all" else keep, best)
-        self._saved_step = self._at.step
+        self._saved_step, self._saved_at = self._at.step, time.monotonic()
         self._trackers.checkpointed()
 
     def _save_policy(self, folder: Path) -> None:

@@ -35,8 +35,10 @@ def overview(plan: Plan) -> str:
         f" over {packing}" if (packing := recipe.model.quantization) in ("nf4", "mxfp4") else ""
     )
     unit = f"prompts x {plan.method.group_size} samples" if isinstance(plan, OnlinePlan) else "rows"
+    count = recipe.parallel.processes
+    devices = f"{count} x {recipe.device}" if count > 1 else recipe.device
     return (
-        f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {recipe.device} in "
+        f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {devices} in "
         f"{recipe.precision}: {counted(plan.steps, 'step')} of {recipe.train.batch_size} {unit}, "
         f"from {counted(len(plan.data['train']), 'row')}."
     )
@@ -150,6 +152,8 @@ def _without_effect(plan: Plan) -> Iterator[str]:
     recipe = plan.recipe
     conditions = [
         (recipe.device == "cuda", "on CUDA", "train", ["tf32"]),
+        (recipe.parallel.processes > 1, "with several processes", "parallel", []),
+        (recipe.device == "cuda", "on CUDA", "parallel", ["cpu_offload"]),
         (recipe.optimizer.weight_decay > 0, "with weight decay", "optimizer", ["no_decay"]),
         (recipe.sampling.temperature > 0, "above temperature 0", "sampling", ["top_p", "top_k"]),
     ]

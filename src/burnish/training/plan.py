@@ -12,7 +12,9 @@ from burnish.errors import InputError
 from burnish.evaluation.showcase import showcase_requests
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
+from burnish.model.anatomy import skeleton
 from burnish.model.configuring import context_length
+from burnish.model.probing import structural_obstacle
 from burnish.model.tokens import Prompting
 from burnish.recipe import Recipe
 from burnish.recipe.data import Role
@@ -25,7 +27,7 @@ from burnish.sampling import SamplingSettings
 from burnish.training.companions import Companions, check_companions, open_companions
 from burnish.training.engine_checks import check_engine
 
-_DEFAULT_NEW_TOKENS = 512
+_DEFAULT_NEW_TOKENS, _USUAL_GPUS = 512, 8
 _LENGTH_WITHOUT_CONTEXT = 8192
 
 
@@ -39,6 +41,8 @@ class Plan:
     rewards: Rewards
     steps: int
     schedule: Schedule
+    per_host: int
+    """Processes on each host."""
 
     @cached_property
     def order(self) -> RowOrder:
@@ -112,8 +116,12 @@ def make_plan(
     earlier: Mapping[str, Any],
     check: Callable[[], None] = lambda: None,
     only_planning: bool = False,
+    hosts: int | None = None,
 ) -> Plan:
-    """`earlier` is the manifest of the run being resumed, whose choices hold; or empty."""
+    """`earlier` is the manifest of the run being resumed, whose choices hold; or empty.
+
+    Without `hosts`, a job on GPUs is taken to have eight on each.
+    """
     choices = earlier.get("choices", {})
     precision = choices.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
     hardware = choose_hardware(
@@ -137,7 +145,23 @@ def make_plan(
     if source.settings.quantization == "nf4" and not source.settings.lora:
         resolved["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
     recipe = with_settings(recipe, resolved | _method_settings(recipe))
-    common = recipe, source, hardware, data, rewards, steps, schedule
+    _check_parallel(recipe, source, data)
+    processes = recipe.parallel.processes
+    usual = (
+        math.gcd(processes, _USUAL_GPUS)
+        if processes > _USUAL_GPUS and recipe.device == "cuda"
+        else processes
+    )
+    common = (
+        recipe,
+        source,
+        hardware,
+        data,
+        rewards,
+        steps,
+        schedule,
+        processes // hosts if hosts else usual,
+    )
     if not isinstance(recipe.method, OnlineMethod):
         return Plan(*common)
     sampling = SamplingSettings(**recipe.sampling.model_dump(), stop_ids=source.tokens.stop_ids)
@@ -148,6 +172,23 @@ def make_plan(
     check_companions(companions, source, plan.longest_episode, data["train"])
     check_engine(plan, only_planning)
     return plan
+
+
+def _check_parallel(recipe: Recipe, source: ModelSource, data: Mapping[Role, Part[Any]]) -> None:
+    if recipe.parallel.processes > 1 and recipe.device == "mps":
+        raise InputError("parallel.processes: there is only one mps device. Set it to 1.")
+    if recipe.parallel.sequence == 1:
+        return
+    if any(part.image_share for part in data.values()):
+        raise InputError(
+            "parallel.sequence: the data has images, whose features cannot be cut at any token. "
+            "Set it to 1."
+        )
+    if obstacle := structural_obstacle(skeleton(source)):
+        raise InputError(
+            f"parallel.sequence: this model must read each sequence whole, since {obstacle}. "
+            "Set it to 1."
+        )
 
 
 def with_settings(section: Any, settings: Mapping[str, Any]) -> Any:

@@ -41,6 +41,7 @@ def _report(plan: Plan, samples: int) -> PlanReport:
         advice=[] if fit.fits else [too_large(plan, fit), *fitter.advice()],
         disk_bytes=disk,
         rewards=redact(_trials(plan, train[0])),
+        traffic_bytes=fitter.traffic_bytes(fit),
     )
 
 

@@ -23,7 +23,7 @@ class PlanReport:
     samples: list[list[dict[str, Any]]]
     """The first rows' sequences, each in pieces of text that are trained or not."""
     peak_bytes: int
-    """The most memory that the whole process is predicted to hold on its device."""
+    """The most memory that each process is predicted to hold on its device."""
     memory: dict[str, int]
     """Its parts. Of activations, cache and loading, only the largest counts."""
     limit_bytes: int
@@ -34,6 +34,8 @@ class PlanReport:
     """The most that checkpoints and the result take."""
     rewards: list[str] = field(default_factory=list)
     """A line for each, with what a function or a server made of a trial response."""
+    traffic_bytes: int = 0
+    """With several processes: the most that one is predicted to send while it learns, each step."""
 
     def summary(self, colour: bool = False) -> str:
         sections = {
@@ -71,6 +73,8 @@ class PlanReport:
         )
         yield f"{'peak':<12}{gibibytes(self.peak_bytes):>11} of {gibibytes(self.limit_bytes)}"
         yield f"{'on disk':<12}{gibibytes(self.disk_bytes):>11}"
+        if self.traffic_bytes:
+            yield f"{'sent':<12}{gibibytes(self.traffic_bytes):>11} by each process in each step"
         yield from ["", *self.advice] if self.advice else ()
 
     def _samples(self, colour: bool) -> Iterator[str]:

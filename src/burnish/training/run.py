@@ -2,37 +2,53 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from burnish.console import gibibytes
 from burnish.errors import InputError, Interrupted, WriteError
 from burnish.evaluation.offline import Scorer
-from burnish.model import load_policy
-from burnish.model.process import numerics, release_memory, reusing_memory, without_progress_bars
+from burnish.model.process import numerics, reusing_memory, without_progress_bars
 from burnish.recipe import Recipe
 from burnish.recipe.methods import Dpo
-from burnish.recipe.schema import Eval
+from burnish.recipe.schema import Eval, Train
 from burnish.runs import Checkpoint, RunFolder
 from burnish.runs.tracking import Trackers
-from burnish.training.assembly import build_trainer
+from burnish.training.assembly import Assembly
 from burnish.training.display import Display
-from burnish.training.fitting import CHECKPOINTING, MICRO_BATCH, Fitter, asked_sizes
+from burnish.training.fitting import CHECKPOINTING, Fitter, asked_sizes
 from burnish.training.loop import Loop
 from burnish.training.manifest import check_resumable, describe, stored_form
 from burnish.training.notices import about_disk, announce, too_large
 from burnish.training.plan import Plan, make_plan, with_settings
 from burnish.training.reference import Reference
+from burnish.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from burnish.cluster.ranks import Cluster
 
 log = logging.getLogger(__name__)
 
 Check = Callable[[], None]
+Entering = Callable[..., AbstractContextManager[Any]]
 
 
-def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> None:
+def run(
+    recipe: Recipe,
+    folder: RunFolder,
+    display: Display,
+    check: Check,
+    cluster: "Cluster | None" = None,
+) -> None:
     # A folder in which nothing was trained binds nothing, so a first mistake can just be fixed.
     earlier = folder.manifest if folder.has_progress else {}
-    with without_progress_bars(), closing(make_plan(recipe, earlier, check)) as plan:
+    with (
+        without_progress_bars(),
+        closing(
+            make_plan(recipe, earlier, check, hosts=cluster.place.hosts if cluster else 1)
+        ) as plan,
+    ):
         manifest = describe(plan)
         if earlier:
             check_resumable(earlier, manifest, folder.path)
@@ -44,8 +60,43 @@ def run(recipe: Recipe, folder: RunFolder, display: Display, check: Check) -> No
         sizes = _sizes(plan, earlier)
         announce(plan)
         check()
-        with numerics(recipe.train.deterministic, recipe.train.tf32), ExitStack() as servers:
-            _train(plan, sizes, manifest, folder, display, check, servers)
+        _train(plan, sizes, manifest, folder, display, check, cluster)
+
+
+def _train(
+    plan: Plan,
+    sizes: Mapping[str, Any],
+    manifest: Mapping[str, Any],
+    folder: RunFolder,
+    display: Display,
+    check: Check,
+    cluster: "Cluster | None",
+) -> None:
+    recipe = plan.recipe
+    everywhere: Entering = cluster.entering if cluster else _entering
+    with everywhere(_process_settings, recipe.train), ExitStack() as servers:
+        assembly = Assembly(plan, sizes, check, cluster, servers)
+        trainer, checkpoint, reference = _load(plan, manifest, folder, assembly, everywhere)
+        _begin(plan, sizes, manifest, folder, step := checkpoint.step if checkpoint else 0)
+        with (
+            Trackers(recipe.tracking, folder, step) as trackers,
+            _recording_status(folder),
+            everywhere(reusing_memory),
+        ):
+            if reference:
+                reference.fill(Scorer(trainer.learner, check))
+            showing = partial(assembly.showcase_sampler, trainer.learner)
+            Loop(plan, trainer, folder, display, trackers, check, checkpoint).run(showing)
+
+
+def _entering(context: Entering, *arguments: Any) -> AbstractContextManager[Any]:
+    return context(*arguments)
+
+
+@contextmanager
+def _process_settings(train: Train) -> Iterator[None]:
+    with without_progress_bars(), numerics(train.deterministic, train.tf32):
+        yield
 
 
 def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> bool:
@@ -57,33 +108,28 @@ def _is_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunFolder) -> b
     return earlier["status"] == "complete" and same_end and folder.model.is_dir()
 
 
-def _train(
+def _load(
     plan: Plan,
-    sizes: Mapping[str, Any],
     manifest: Mapping[str, Any],
     folder: RunFolder,
-    display: Display,
-    check: Check,
-    servers: ExitStack,
+    assembly: Assembly,
+    everywhere: Entering,
+) -> tuple[Trainer, Checkpoint | None, Reference | None]:
+    checkpoint, is_dpo = _checkpoint_to_resume(folder), isinstance(plan.recipe.method, Dpo)
+    reference = Reference(plan, manifest, folder.path) if is_dpo else None
+    with everywhere(reusing_memory):  # A block of its own hands back what only loading needed.
+        if checkpoint and reference and not reference.complete:
+            assembly.fill_from_the_start(reference)
+        return assembly.trainer(checkpoint, reference), checkpoint, reference
+
+
+def _begin(
+    plan: Plan, sizes: Mapping[str, Any], manifest: Mapping[str, Any], folder: RunFolder, step: int
 ) -> None:
-    recipe, checkpoint = plan.recipe, _checkpoint_to_resume(folder)
-    reference = Reference(plan, manifest, folder.path) if isinstance(recipe.method, Dpo) else None
-    tokens = sizes[MICRO_BATCH]
-    if checkpoint and reference and not reference.complete:
-        _complete_reference(plan, reference, tokens, check)
-    trainer = build_trainer(plan, sizes, checkpoint, reference, check, servers)
     chosen = {key: sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
-    choices = {"precision": recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
-    resolved, step = stored_form(with_settings(recipe, sizes)), checkpoint.step if checkpoint else 0
+    choices = {"precision": plan.recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
+    resolved = stored_form(with_settings(plan.recipe, sizes))
     folder.begin({**manifest, "choices": choices, "recipe": resolved}, step)
-    with (
-        Trackers(recipe.tracking, folder, step) as trackers,
-        _recording_status(folder),
-        reusing_memory(),
-    ):
-        if reference:
-            reference.fill(Scorer(trainer.learner.policy, tokens, check))
-        Loop(plan, trainer, folder, display, trackers, check, checkpoint).run()
 
 
 def _checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
@@ -98,16 +144,6 @@ def _checkpoint_to_resume(folder: RunFolder) -> Checkpoint | None:
     elif folder.has_progress:
         log.warning("The run stopped before its first checkpoint, so it starts again.")
     return checkpoint
-
-
-def _complete_reference(plan: Plan, reference: Reference, tokens: int, check: Check) -> None:
-    """A run that was extended reaches new rows, for which the starting weights are needed again."""
-    seed = plan.recipe.train.seed
-    policy = load_policy(plan.source, plan.hardware, plan.longest_sequence, seed)[0]
-    with reusing_memory():
-        reference.fill(Scorer(policy, tokens, check))
-        del policy
-        release_memory()
 
 
 def _sizes(plan: Plan, earlier: Mapping[str, Any]) -> dict[str, Any]:

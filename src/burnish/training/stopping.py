@@ -1,7 +1,8 @@
-"""Ctrl-C and SIGTERM ask the run to stop at the next point where it can do so cleanly."""
+"""Ctrl-C, SIGTERM and SIGUSR1 ask the run to stop at the next point where it cleanly can."""
 
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,11 @@ from types import FrameType
 
 from burnish.errors import Interrupted
 
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
+
 
 @contextmanager
-def stop_on_signals() -> Iterator[Callable[[], None]]:
+def stop_on_signals(quietly: bool = False) -> Iterator[Callable[[], None]]:
     """Yield a check that raises `Interrupted` once a signal has come."""
     received: list[int] = []
 
@@ -19,18 +22,42 @@ def stop_on_signals() -> Iterator[Callable[[], None]]:
         if number == signal.SIGINT and signal.SIGINT in received:
             raise KeyboardInterrupt
         received.append(number)
-        with suppress(OSError):  # Not through logging, whose locks the main thread may hold.
-            os.write(2, b"\nSaving and stopping. Press Ctrl-C again to stop at once.\n")
+        if not quietly:
+            with suppress(OSError):  # Not through logging, whose locks the main thread may hold.
+                os.write(2, b"\nSaving and stopping. Press Ctrl-C again to stop at once.\n")
 
     def check() -> None:
-        if received:
+        if received or has_come():
             raise Interrupted("Interrupted. Run the same command to continue.")
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    if threading.current_thread() is not threading.main_thread():
+        yield lambda: None
+        return
+    previous = {number: signal.signal(number, on_signal) for number in _SIGNALS}
     try:
-        yield check
+        with _overhearing() as has_come:
+            yield check
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def _overhearing() -> Iterator[Callable[[], bool]]:
+    """Handlers wait for the main thread, which may sit in a collective. Other threads need not."""
+    heard: set[int] = set()
+    reader, writer = socket.socketpair()
+    reader.setblocking(False)
+    writer.setblocking(False)
+
+    def has_come() -> bool:
+        with suppress(OSError):
+            heard.update(reader.recv(4096))
+        return not heard.isdisjoint(_SIGNALS)
+
+    previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    with reader, writer:
+        try:
+            yield has_come
+        finally:
+            signal.set_wakeup_fd(previous)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from burnish.batch import PrefixTree
+from burnish.model.policy import Policy
+from burnish.model.sequence import SequenceGroup
 
 
 def routers(model: nn.Module) -> list[nn.Module]:
@@ -18,7 +20,7 @@ def routers(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def measuring_imbalance(model: nn.Module, tree: PrefixTree) -> Iterator[Callable[[], Tensor]]:
+def measuring_imbalance(model: Policy, tree: PrefixTree) -> Iterator[Callable[[], Tensor]]:
     """After a forward pass inside the block, the function gives the sum over its sequences.
 
     For one sequence and layer it is the number of experts, times the sum over them of the share of
@@ -27,7 +29,9 @@ def measuring_imbalance(model: nn.Module, tree: PrefixTree) -> Iterator[Callable
     seen: defaultdict[nn.Module, list[Any]] = defaultdict(list)
 
     def total() -> Tensor:
-        return torch.stack([_of_layer(outputs, tree) for outputs in seen.values()]).mean()
+        return torch.stack(
+            [_of_layer(outputs, tree, model.sequence) for outputs in seen.values()]
+        ).mean()
 
     with ExitStack() as hooks:
         for router in routers(model):
@@ -36,8 +40,9 @@ def measuring_imbalance(model: nn.Module, tree: PrefixTree) -> Iterator[Callable
         yield total
 
 
-def _of_layer(outputs: list[Any], tree: PrefixTree) -> Tensor:
-    logits, chosen = (torch.cat([output[part] for output in outputs]) for part in (0, 2))
+def _of_layer(outputs: list[Any], tree: PrefixTree, sequence: SequenceGroup | None) -> Tensor:
+    own = (torch.cat([output[part] for output in outputs]) for part in (0, 2))
+    logits, chosen = (sequence.whole(r, len(tree)) if sequence else r[: len(tree)] for r in own)
     probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
     sent = torch.zeros_like(probabilities).scatter_(1, chosen, 1.0)
     means = np.zeros((len(tree.paths), len(tree)))

@@ -56,11 +56,14 @@ def _value_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 class Dense:
-    def __init__(self, weight: Tensor, inputs_first: bool) -> None:
-        self._weight, self._inputs_first = weight, inputs_first
+    """A parameter, looked up for each use, since sharding swaps a module's parameters."""
+
+    def __init__(self, experts: nn.Module, name: str) -> None:
+        self._experts, self._name = experts, name
 
     def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        return self._weight[expert].T if self._inputs_first else self._weight[expert]
+        matrix = getattr(self._experts, self._name)[expert]
+        return matrix.T if self._experts.is_transposed else matrix
 
 
 class OnDisk(nn.Module):

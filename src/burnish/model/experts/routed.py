@@ -28,9 +28,14 @@ def is_experts(module: nn.Module) -> bool:
 @dataclass(frozen=True)
 class Projection:
     matrices: Matrices
-    bias: Tensor | None
+    experts: Any
+    name: str
     adapter: Any
     """PEFT's wrapper for this parameter, or None."""
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.experts, f"{self.name}_bias", None)
 
     def factors(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]] | None:
         """Each expert's A, as [rank, inputs], and its scaled B, as [outputs, rank]."""
@@ -81,8 +86,8 @@ def route_experts(model: nn.Module, products: Products) -> None:
 
 def _projection(experts: Any, name: str, adapters: dict[str, Any]) -> Projection:
     held = getattr(experts, name + HELD, None)
-    matrices = Dense(getattr(experts, name), experts.is_transposed) if held is None else held
-    return Projection(matrices, getattr(experts, f"{name}_bias", None), adapters.get(name))
+    matrices = Dense(experts, name) if held is None else held
+    return Projection(matrices, experts, name, adapters.get(name))
 
 
 def _forward(

@@ -17,6 +17,7 @@ from burnish.model.experts.routed import HELD, PROJECTIONS, is_experts
 from burnish.model.locating import Location
 
 INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class _Shards:
@@ -42,6 +43,16 @@ class _Shards:
         with safe_open(self.paths[name], "pt") as file:
             tensor = file.get_tensor(name)
             return tensor.to(dtype, copy=True) if tensor.shape == shape else None
+
+
+def stored_dtype(place: Location) -> torch.dtype | None:
+    """The one that all its weights have in their files, if they are in safetensors and agree."""
+    kinds = set()
+    with suppress(InputError):
+        for path in {*_Shards(place).paths.values()}:
+            with safe_open(path, "pt") as file:
+                kinds |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    return _DTYPES.get(kinds.pop()) if len(kinds) == 1 else None
 
 
 def load_streaming(

@@ -35,7 +35,7 @@ def _fused_forward(module: Any, options: Mapping[nn.Module, Options], target: st
     if name.removesuffix("RMSNorm") in FAMILIES and len(module.weight) % ALIGNMENT == 0:
         eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
         # Gemma stores each gain as its distance from 1.
-        return partial(_norm, module.weight, int(name.startswith("Gemma")), eps, target)
+        return partial(_norm, module, int(name.startswith("Gemma")), eps, target)
     if name.removesuffix("MLP") in FAMILIES and module.intermediate_size % ALIGNMENT == 0:
         silu = getattr(module.config, "hidden_act", None) == "silu" and "Gemma" not in name
         return partial(_gated, module, target) if silu else None
@@ -49,7 +49,8 @@ def _call(function: Any, *arguments: Any) -> Tensor:
     return (function.apply if torch.is_grad_enabled() else function.forward)(*arguments)
 
 
-def _norm(weight: Tensor, offset: int, eps: float, target: str, x: Tensor) -> Tensor:
+def _norm(module: Any, offset: int, eps: float, target: str, x: Tensor) -> Tensor:
+    weight = module.weight  # Looked up now, since sharding swaps a module's parameters.
     assert x.dtype == weight.dtype and x.shape[-1] == weight.shape[0]
     return _call(RmsNorm, x, weight, offset, eps, target)
 

@@ -1,0 +1,64 @@
+"""What each process of a run does: lead it, or serve the leader."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+from burnish.cluster.launching import launch, receive_job, report_outcome
+from burnish.cluster.placement import Placement, find_placement
+from burnish.errors import BurnishError
+from burnish.recipe import Recipe
+from burnish.recipe.environment import redact, without_secrets
+from burnish.runs import RunFolder
+from burnish.training.display import Display
+from burnish.training.stopping import stop_on_signals
+
+
+def train_together(recipe: Recipe, place: Placement | None, check: Callable[[], None]) -> None:
+    """Start the ranks, or be one of those that the user has started."""
+    settings = recipe.parallel
+    if place is None:
+        options = [str(settings.processes), recipe.device, str(settings.timeout)]
+        launch(__name__, recipe, settings.processes, options, check)
+    else:
+        _take_part(None if place.rank else recipe, place, recipe.device, settings.timeout, check)
+
+
+def _take_part(
+    recipe: Recipe | None, place: Placement, device: str, timeout: float, check: Callable[[], None]
+) -> None:
+    """Only the leader needs the recipe, and only it raises what goes wrong."""
+    from burnish.cluster.ranks import joined
+
+    with joined(place, device, timeout, check, _report) as cluster:
+        if recipe is None:
+            logging.getLogger("burnish").setLevel(logging.ERROR)  # The leader says it all once.
+            cluster.serve()
+            return
+        from burnish.training.run import run
+
+        with RunFolder.locked(recipe.output) as folder, Display() as display:
+            run(recipe, folder, display, cluster.check, cluster)
+
+
+def _report(error: BurnishError) -> None:
+    error.args = (redact(str(error)),)
+    if not report_outcome(error):
+        print(f"Error: {error}", file=sys.stderr, flush=True)
+
+
+def main(processes: str, device: str, timeout: str) -> None:
+    """A rank that `burnish.train` launched."""
+    sys.stdout = sys.stderr
+    place = find_placement(int(processes))
+    assert place is not None
+    try:
+        with without_secrets(), stop_on_signals(quietly=True) as check:
+            recipe = receive_job() if place.rank == 0 else None
+            _take_part(recipe, place, device, float(timeout), check)
+    except BurnishError as error:
+        report_outcome(error)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

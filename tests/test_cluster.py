@@ -1,0 +1,148 @@
+"""Launching, stopping and losing processes, from the command line."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import burnish
+from burnish.cluster.placement import Placement, find_placement
+from tests.running import by_position, lines, outcome, start, train_with
+
+SLOW = """
+import time
+from pathlib import Path
+
+def digits(completions, trainer_state, **_):
+    while trainer_state.global_step == 2 and Path("hold").exists():
+        Path("held").touch()
+        time.sleep(0.05)
+    return [sum(map(str.isdigit, text)) for text in completions]
+"""
+TWO = ["parallel={processes: 2, timeout: 2}", "train.save_every=1"]
+
+
+def held_in_step_3(*processes):
+    Path("held").unlink(missing_ok=True)
+    while not Path("held").exists():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.05)
+
+
+def rank_of(launcher, rank):
+    children = psutil.Process(launcher.pid).children(recursive=True)
+    return next(child for child in children if child.environ().get("RANK") == str(rank)), children
+
+
+def assert_all_gone(processes):
+    for process in psutil.wait_procs(processes, timeout=30)[1]:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.fixture
+def holding(recipe):
+    Path("rewards.py").write_text(SLOW)
+    Path("hold").touch()
+    return recipe
+
+
+def test_a_killed_rank_is_named_and_the_run_resumes_exactly(holding):
+    launcher = start("train", holding, *TWO)
+    held_in_step_3(launcher)
+    victim, everyone = rank_of(launcher, 1)
+    listening = [c for p in everyone for c in p.net_connections() if c.status == "LISTEN"]
+    assert listening and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    time.sleep(3)  # A slow reward outlasts the time-out, and is not taken for death.
+    assert launcher.poll() is None
+    victim.kill()
+    _, error = launcher.communicate(timeout=60)
+    assert launcher.returncode == 1 and "Traceback" not in error
+    assert "Error: Rank 1 " in error and "same command resumes" in error
+    assert_all_gone(everyone)
+
+    launcher = start("train", holding, *TWO)
+    held_in_step_3(launcher)
+    _, everyone = rank_of(launcher, 0)
+    launcher.kill()
+    assert_all_gone(everyone)
+    launcher.communicate()
+
+    Path("hold").unlink()
+    for output in ("run", "whole"):
+        burnish.train(holding, [*TWO, f"output={output}"])
+    assert outcome("run") == outcome("whole")
+
+
+def slurm_tasks(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "OMP_NUM_THREADS": "1"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    tasks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+    return [start(*arguments, env=os.environ | job | task) for task in tasks]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_under_slurm_a_signal_to_any_task_stops_all_and_a_frozen_one_is_named(holding):
+    leader, other = slurm_tasks("train", holding, *TWO, "train.save_every=50")
+    held_in_step_3(leader, other)
+    other.send_signal(signal.SIGUSR1)
+    assert [task.communicate(timeout=60)[0] for task in (leader, other)] == ["", ""]
+    assert (leader.returncode, other.returncode) == (75, 0)
+    assert json.loads(Path("run/checkpoints/step-2/state.json").read_text())["step"] == 2
+
+    leader, other = slurm_tasks("train", holding, *TWO)
+    try:
+        held_in_step_3(leader, other)
+        other.send_signal(signal.SIGSTOP)
+        assert "Rank 1 (on " in leader.communicate(timeout=60)[1] and leader.returncode == 1
+    finally:
+        other.kill()
+        other.communicate()
+
+
+def test_a_users_own_torchrun_prints_one_result(recipe):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
+    command = [*torchrun, "-m", "burnish", "train", recipe, "parallel.processes=2"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    finished = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    assert finished.stdout == "The model is in run/model\n", finished.stderr
+    assert len(lines("run/metrics.jsonl")) == 4
+
+
+def test_functions_from_python_reach_the_ranks_and_errors_come_back(recipe):
+    def reward(completions, trainer_state, **_):
+        return by_position(completions)[trainer_state.global_step :]
+
+    with pytest.raises(burnish.TrainingError, match="one score for each") as caught:
+        train_with(recipe, reward, "parallel.processes=2")
+    assert "Saved run/checkpoints/step-3" in caught.value.__notes__[0]
+
+
+def test_a_place_is_found_only_in_a_job_of_the_right_size(monkeypatch):
+    slurm = {"PROCID": "9", "LOCALID": "1", "STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert find_placement(1) is None
+    with pytest.raises(burnish.InputError, match="set MASTER_ADDR"):
+        find_placement(16)
+    with pytest.raises(burnish.InputError, match=r"Add parallel\.processes=16"):
+        find_placement(8)
+    monkeypatch.setattr(os, "environ", os.environ | {"MASTER_ADDR": "first", "MASTER_PORT": "1"})
+    assert find_placement(16) == Placement(9, 16, 1, 2)
+
+
+def test_checkpoints_come_by_elapsed_time_too(recipe):
+    burnish.train(recipe, ["train.save_minutes=1e-9", "train.keep_checkpoints=all"])
+    assert len(list(Path("run/checkpoints").iterdir())) == 4
