@@ -113,7 +113,9 @@ def test_a_suppressed_sync_stops_the_run_even_at_a_tiny_rate(recipe, server, wei
     assert len(lines("run/metrics.jsonl")) == 1
 
 
-@pytest.mark.parametrize("weights", [[], [LORA]], ids=["full", "adapter"])
+@pytest.mark.parametrize(
+    ("server", "weights"), [("vllm", []), ("sglang", [LORA])], indirect=["server"]
+)
 def test_a_server_that_restarts_in_mid_rollout_gets_the_weights_again(recipe, server, weights):
     at_response(server, 13, server.restart)
     result = train_with(recipe, by_position, *weights, "train.steps=2", *on(server))

@@ -57,7 +57,7 @@ def program(recipe):
 
 
 def relaying_to(server, program):
-    own = [f"engine.name={server.kind}", f"engine.command={program}", "engine.timeout=5"]
+    own = [f"engine.name={server.kind}", f"engine.command={program}", "engine.timeout=3"]
     return [*own, f"engine.args=[--to, {server.server_port}]"]
 
 

@@ -64,8 +64,8 @@ class ServerSampler:
         in its sleep, or that the learner has gone back to its best checkpoint.
         """
         weights = self._publisher.publish(weight_version, copy)
-        if self.sleeps:
-            release_memory()
+        if self.sleeps and self._plan.recipe.device == "cuda":
+            release_memory()  # What torch keeps for reuse is what the servers wake into.
         self._fleet = fleet = self._fleet or self._connect(weights)
         fleet.load(weights, wake=self.sleeps)
         if not (self._checked or copy):

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import math
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import httpx
@@ -47,8 +48,7 @@ class Replica:
         self._process = None if isinstance(place, str) else place
         self._url = place if isinstance(place, str) else place.url
         self.name = f"the {kind.name} server at {public_url(self._url)}"
-        self._certificates = httpx.create_ssl_context()  # Too slow to make for each connection.
-        self._model = ""
+        self._model, self._quiet_until = "", -math.inf
         self.context: int | None = None
 
     async def started(self) -> None:
@@ -125,8 +125,9 @@ class Replica:
 
     async def leave(self, owner: str, wake: bool) -> None:
         """Hand a user's server back awake, and without this run's adapters, if it still answers."""
+        seconds = min(_SECONDS_TO_LEAVE, self._limits.timeout)
         with suppress(CallError, TimeoutError), reading_reply():
-            async with asyncio.timeout(_SECONDS_TO_LEAVE), self._connection() as api:
+            async with asyncio.timeout(seconds), self._connection() as api:
                 if wake:
                     await api.wake()
                 await api.unload(owner)
@@ -166,8 +167,15 @@ class Replica:
                     raise
                 if time.monotonic() >= deadline:
                     raise CallError(self._for_too_long(str(error))) from None
+                self._mention(error)
             deadline = min(deadline, time.monotonic() + self._limits.timeout)
             await asyncio.sleep(pause := min(2 * pause, self._interval))
+
+    def _mention(self, error: CallError) -> None:
+        """Once for an outage, though every slot meets it."""
+        if (now := time.monotonic()) > self._quiet_until:
+            self._quiet_until = now + (seconds := self._limits.timeout)
+            log.warning("engine: %s %s. Trying again for %g s.", self.name, error, seconds)
 
     async def _watch(self) -> Any:
         silent = 0.0
@@ -216,9 +224,13 @@ class Replica:
     def _client(self, seconds: float) -> httpx.AsyncClient:
         timeout = httpx.Timeout(seconds, connect=self._probe_seconds)
         may_use_proxy = self._process is None
-        return httpx.AsyncClient(
-            timeout=timeout, verify=self._certificates, trust_env=may_use_proxy
-        )
+        return httpx.AsyncClient(timeout=timeout, verify=_certificates(), trust_env=may_use_proxy)
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    """Too slow to load for each connection."""
+    return httpx.create_ssl_context()
 
 
 async def together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
