@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_ENV ?= .venv-vllm
 
-.PHONY: install demo test test-gpu lint bench bench-memory bench-accuracy
+.PHONY: install demo test test-gpu test-engines lint bench bench-memory bench-accuracy
 
 install: .venv/installed
 
@@ -18,6 +19,13 @@ test: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+test-engines: install $(VLLM_ENV)/installed
+	BURNISH_TEST_VLLM='$(abspath $(VLLM_ENV))/bin/vllm' $(BIN)/pytest -m engines
+
+$(VLLM_ENV)/installed: scripts/install_vllm.sh
+	PYTHON='$(PYTHON)' scripts/install_vllm.sh '$(VLLM_ENV)'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .
