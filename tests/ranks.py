@@ -17,25 +17,30 @@ from burnish.training.display import Display
 from burnish.training.run import run
 
 
-def train_all(recipes, processes):
-    """An error is left in a file beside the run, so that the other cases still count."""
+def train_all(recipes, processes, others=()):
+    """An error is left in a file beside the run, so that the other cases still count.
+
+    The leader then calls each of `others` with the cluster.
+    """
     settings = [f"parallel.processes={processes}"]
     checked = [burnish.load_recipe(recipe, settings) for recipe in recipes]
-    launch(__name__, checked, processes, [str(processes)], lambda: None)
+    launch(__name__, (checked, others), processes, [str(processes)], lambda: None)
 
 
 def main(processes):
     place = find_placement(int(processes))
-    recipes = receive_job() if place.rank == 0 else None
+    recipes, others = receive_job() if place.rank == 0 else ((), ())
     with joined(place, "cpu", 60, lambda: None, report_outcome) as cluster:
-        if recipes is None:
+        if place.rank:
             cluster.serve()
-        for recipe in recipes or ():
+        for recipe in recipes:
             try:
                 with RunFolder.locked(recipe.output) as folder, Display() as display:
                     run(recipe, folder, display, cluster.check, cluster)
             except burnish.BurnishError as error:
                 Path(f"{recipe.output}.error").write_text(str(error))
+        for other in others:
+            other(cluster)
 
 
 def moments_in(checkpoint, like):

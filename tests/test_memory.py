@@ -14,7 +14,8 @@ from burnish.objectives import cross_entropy
 from burnish.recipe.schema import Optimizer
 from burnish.sampling import LocalSampler, Request, SamplingSettings
 from tests import reference, tiny
-from tests.running import command, write_rows
+from tests.running import by_position, command, outcome, train_with, write_rows
+from tests.servers import StandInEngine
 from tests.test_adapters import EPISODES, gradients
 
 GIB = 2**30
@@ -107,6 +108,68 @@ def test_less_memory_means_smaller_micro_batches_and_then_checkpointing(offline)
     assert all(report.fits for report in reports)
     assert chosen[0]["micro_batch_tokens"] > chosen[1]["micro_batch_tokens"]
     assert [train["gradient_checkpointing"] for train in chosen] == [False, False, True]
+
+
+def test_each_zero_stage_divides_one_more_part(offline):
+    settings = [*without_weights(transformers.LlamaConfig(**EIGHT_B)), "device=cuda"]
+    settings += ["train.batch_size=64", "train.micro_batch_tokens=1024", "train.max_memory=80GiB"]
+    whole = burnish.plan(offline(), settings).memory
+    settings += ["parallel={strategy: deepspeed, processes: 8}"]
+    one, two, three, offloaded, secondary = (
+        burnish.plan(offline(), [*settings, *(f"parallel.{change}" for change in changes)])
+        for changes in (
+            ["stage=1"],
+            ["stage=2"],
+            ["stage=3"],
+            ["adam_offload=true"],
+            ["stage=3", "secondary_size=2"],
+        )
+    )
+    assert one.memory["optimizer"] == three.memory["optimizer"] == whole["optimizer"] // 8
+    assert two.memory["gradients"] < whole["gradients"] / 2 < one.memory["gradients"]
+    assert 3 * three.memory["weights"] < two.memory["weights"] == whole["weights"]
+    assert offloaded.memory["optimizer"] == 0
+    assert secondary.memory["weights"] == three.memory["weights"] + whole["weights"] // 2
+    assert secondary.traffic_bytes < three.traffic_bytes
+    assert one.traffic_bytes == 7 / 8 * (2 * whole["gradients"] + whole["weights"])
+
+
+def test_what_is_offloaded_makes_room_for_the_cache(recipe):
+    settings = [*without_weights(transformers.LlamaConfig(**EIGHT_B))[::2], "device=cuda"]
+    settings += ["engine.slots=512", "train.batch_size=128", "sampling.max_new_tokens=1000"]
+    settings += ["train.gradient_checkpointing=true", "train.micro_batch_tokens=1024"]
+    settings += ["train.max_memory=400GiB"]
+    kept = burnish.plan(recipe, settings)
+    moved = burnish.plan(recipe, [*settings, "parallel.offload_while_sampling=optimizer"])
+    parts = moved.memory
+    assert parts["offloaded"] == parts["optimizer"] + parts["gradients"] > parts["cache"]
+    assert kept.peak_bytes - moved.peak_bytes == parts["cache"] - parts["activations"] > 0
+
+
+def test_one_process_gives_up_its_state_while_it_samples(recipe, model_folder, monkeypatch):
+    learners, held, open_learner = [], [], Learner.open
+    monkeypatch.setattr(Learner, "open", lambda s: learners.append(open_learner(s)) or learners[-1])
+
+    def watching(completions, **_):
+        for learner in learners[-1:]:
+            tensors = learner.optimizer.parameters, learner._reference, learner.optimizer.moments
+            held.append([any(t.untyped_storage().nbytes() for t in d.values()) for d in tensors])
+        return by_position(completions)
+
+    def train(output, parts, *others):
+        settings = ["train.steps=2", "method.kl.coef=0.1", "precision=bf16", f"output={output}"]
+        learners.clear()
+        train_with(recipe, watching, *settings, f"parallel.offload_while_sampling={parts}", *others)
+        return outcome(output), held[-1]
+
+    expected, present = train("kept", "[]")
+    assert present == [True, True, True]
+    assert train("moved", "[reference, optimizer]") == (expected, [True, False, False])
+    with StandInEngine("vllm", model_folder()) as server:
+        engine = f"engine={{name: vllm, url: '{server.url}'}}", "sampling.max_new_tokens=2"
+        engine += "showcase.prompts=[hi]", "data.eval=test.jsonl"  # Sampled after a server's turn.
+        served, _ = train("served", "[]", *engine)
+        assert train("all", "[weights, reference, optimizer]", *engine) == (served, [False] * 3)
 
 
 def test_a_run_that_cannot_fit_is_refused_before_any_weights_are_read(offline):

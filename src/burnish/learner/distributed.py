@@ -1,7 +1,7 @@
 """A learner that has a twin on every rank. The leader uses it like any other."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from burnish.batch import Batch, Episode, build_batch, split_episodes
 from burnish.cluster.ranks import Cluster
 from burnish.errors import InputError, WriteError, first_line
 from burnish.learner.gradients import Gradients, norm_of
-from burnish.learner.learner import Check, Learner, Term, Update, save_if_finite, unchecked
+from burnish.learner.grid import FILLER, Grid
+from burnish.learner.learner import Learner, save_if_finite
 from burnish.learner.moments import save_moments
 from burnish.learner.optimizer import local
-from burnish.learner.setup import Setup
-from burnish.learner.sharding import FILLER, Grid, load_sharded, resharding
+from burnish.learner.setup import Load, Setup
+from burnish.learner.updates import Check, Term, Update, unchecked
 from burnish.model import ModelSource, Policy, choose_hardware, load_policy
 from burnish.model.loading import load_mapped
 from burnish.objectives import Objective
@@ -31,41 +31,44 @@ T = TypeVar("T")
 
 
 class SharedGradients(Gradients):
-    """FSDP adds up the shards' gradients as it goes. Whole weights' are added at the end."""
+    """Those of whole weights, added up at the end. A strategy puts its shares' into `by_name`."""
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], cluster: Cluster, grid: Grid
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        divided: Collection[str],
+        cluster: Cluster,
+        grid: Grid,
     ) -> None:
-        self._shards = {name: p for name, p in parameters.items() if isinstance(p, DTensor)}
-        super().__init__({name: p for name, p in parameters.items() if name not in self._shards})
-        self._cluster, self._sharers = cluster, grid.sharers
+        super().__init__({name: p for name, p in parameters.items() if name not in divided})
+        self._divided, self._cluster, self._sharers = divided, cluster, grid.sharers
 
     def zero(self) -> None:
         super().zero()
-        for name, parameter in self._shards.items():
-            parameter.grad = None
+        self.drop_shares()
+
+    def drop_shares(self) -> None:
+        for name in self._divided:
             self.by_name.pop(name, None)
 
     def finish(self) -> float:
         if len(self.flat):
             dist.all_reduce(self.flat)
-        for name, parameter in self._shards.items():
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            self.by_name[name] = local(gradient)
-        own = math.fsum(norm_of(self.by_name[name]) ** 2 for name in self._shards)
+        own = math.fsum(norm_of(self.by_name[name]) ** 2 for name in self._divided)
         # The leader's own figure for the rest, so that all ranks clip and skip exactly alike.
         figures = self._cluster.gather((own, super().finish()))
         return math.sqrt(math.fsum(s for s, _ in figures[: self._sharers]) + figures[0][1] ** 2)
 
 
 class DistributedLearner(Learner):
-    """Make it with `Cluster.create`."""
+    """Every rank has all of the model here; subclasses divide it. Make it with `Cluster.create`."""
 
-    def __init__(self, cluster: Cluster, grid: Grid, setup: Setup) -> None:
+    def __init__(
+        self, cluster: Cluster, grid: Grid, setup: Setup, load: Load = load_policy
+    ) -> None:
         self._cluster, self.grid, self._rank = cluster, grid, cluster.place.rank
         # Hosts may differ in their kernels.
         hardware = choose_hardware(setup.hardware.device.type, setup.hardware.precision)
-        load = partial(load_sharded, grid=grid) if grid.sharers > 1 else load_policy
         super().__init__(*replace(setup, hardware=hardware).arguments(load))
         if grid.sequence and not self.policy.packs:
             raise InputError("parallel.sequence: this model runs one whole sequence at a time.")
@@ -107,55 +110,70 @@ class DistributedLearner(Learner):
     def load(self, folder: Path, state: Mapping[str, Any]) -> None:
         self._cluster.run(Learner.load, self, folder.resolve(), state)
 
-    @contextmanager
-    def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[Policy]:
-        """Inside a call. FSDP holds on to its shards' memory, so their contents are exchanged."""
-        shares = {name: local(self.optimizer.parameters[name]).detach() for name in weights}
-        own = {name: share.clone() for name, share in shares.items()}
-        try:
-            for name, share in shares.items():
-                share.copy_(weights[name])
-            with resharding(self.policy):
-                yield self.policy
-        finally:
-            for name, share in shares.items():
-                share.copy_(own[name])
+    def park(self) -> None:
+        if self._parking.parts:
+            self._cluster.run(Learner.park, self)
+
+    def unpark(self) -> None:
+        self._cluster.run(Learner.unpark, self)
 
     def whole_weights(self, exact: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Inside a call: each trainable weight in turn, gathered on every rank."""
-        hardware = self.policy.hardware
-        dtype = torch.float32 if exact and hardware.keeps_masters else hardware.dtype
-        for name, parameter in self.optimizer.parameters.items():
-            weight = self.optimizer.masters.get(name, parameter).detach().to(hardware.device, dtype)
-            yield name, weight.full_tensor() if isinstance(weight, DTensor) else weight
+        self._parking.fetch("weights", "optimizer" if exact else "weights")
+        for name in self.optimizer.parameters:
+            yield name, self._whole(name, exact and self.policy.hardware.keeps_masters)
+
+    def _whole(self, name: str, exact: bool) -> Tensor:
+        weight = self.optimizer.parameters[name].detach()
+        if exact:
+            return self.optimizer.masters.get(name, weight).to(self._device)
+        return weight.to(self._device, self.policy.hardware.dtype)
+
+    @contextmanager
+    def _exchanging(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        """`borrowing` for shards, whose memory their library holds on to."""
+        shards = {name: local(self.optimizer.parameters[name]).detach() for name in weights}
+        own = {name: shard.clone() for name, shard in shards.items()}
+        try:
+            for name, shard in shards.items():
+                shard.copy_(weights[name])
+            yield
+        finally:
+            for name, shard in shards.items():
+                shard.copy_(own[name])
 
     def _for_the_leader(self, exact: bool) -> dict[str, Tensor]:
         return {name: whole.cpu() for name, whole in self.whole_weights(exact) if self._rank == 0}
 
     @torch.no_grad()
     def _restore(self, checkpoint: ModelSource) -> None:
+        self._parking.fetch()
         saved = dict(load_mapped(checkpoint, self.policy.hardware, 0).named_parameters())
-        for name, parameter in self.optimizer.parameters.items():
-            share, stored = local(parameter), saved[name].data
-            if isinstance(parameter, DTensor):
-                stored = stored[self.grid.first_row(parameter) :][: len(share)]
-            share.copy_(self.optimizer.masters.get(name, share).copy_(stored))
+        for name in self.optimizer.parameters:
+            self._take_on(name, saved[name].data)
+
+    def _take_on(self, name: str, whole: Tensor) -> None:
+        share = self.optimizer.share(name)
+        own = whole.flatten()[self._starts.get(name, 0) :][: share.numel()].view(share.shape)
+        share.copy_(self.optimizer.masters.get(name, share).copy_(own))
 
     def _batches(
         self, episodes: Sequence[Episode], check: Check
     ) -> Iterator[tuple[list[Episode], Batch]]:
-        """As many on every rank, of nearly equal tokens. Each rank works the whole split out."""
-        policy, sharers = self.policy, self.grid.settings.sequence
-        teams, budget = self._cluster.place.size // sharers, self._micro_batch_tokens * sharers
-        parts = split_episodes(episodes, budget, policy.packs, teams)
-        parts += [[]] * (-len(parts) % teams)
-        for start in range(0, len(parts), teams):
+        for together in self._rounds(episodes):
             self._cluster.agree(check)
-            together = parts[start : start + teams]
-            if self.grid.sharers > 1:
-                policy.least_rows = max(map(_rows_in, together))
-            own = together[self._rank // sharers]
-            yield own, build_batch(own or [FILLER], self._device, policy.packs)
+            if self.grid.sharers > 1 and self.grid.settings.divides_weights:
+                self.policy.least_rows = max(map(_rows_in, together))
+            own = together[self._rank // self.grid.settings.sequence]
+            yield own, build_batch(own or [FILLER], self._device, self.policy.packs)
+
+    def _rounds(self, episodes: Sequence[Episode]) -> list[list[list[Episode]]]:
+        """Each has a micro-batch for every team of ranks, of nearly equal tokens, or empty."""
+        sharers = self.grid.settings.sequence
+        teams, budget = self._cluster.place.size // sharers, self._micro_batch_tokens * sharers
+        parts = split_episodes(episodes, budget, self.policy.packs, teams)
+        parts += [[]] * (-len(parts) % teams)
+        return [parts[start : start + teams] for start in range(0, len(parts), teams)]
 
     def _may_shrink(self, terms: Iterable[Term]) -> bool:
         """The other ranks are in the middle of a collective."""
@@ -165,24 +183,27 @@ class DistributedLearner(Learner):
         return derive_seed(super()._dropout_seed(), self._rank)
 
     def _make_gradients(self) -> Gradients:
-        return SharedGradients(self.optimizer.parameters, self._cluster, self.grid)
+        return SharedGradients(self.optimizer.parameters, self._starts, self._cluster, self.grid)
 
     def _gather(self, own: T) -> list[T]:
         return self._cluster.gather(own)
 
-    def _first_rows(self) -> dict[str, int]:
-        owners = {
-            key: self.optimizer.parameters[key.rpartition(".")[0]] for key in self.optimizer.moments
-        }
-        return {key: self.grid.first_row(p) for key, p in owners.items() if isinstance(p, DTensor)}
+    def _rows_of(self, name: str, moment: Tensor) -> tuple[int, Tensor]:
+        """The rows of a divided weight's moment that this rank saves, and the first's number."""
+        return self.grid.first_row(len(self.optimizer.parameters[name])), moment
 
     def _save_moments(self, folder: Path) -> None:
         self._cluster.run(DistributedLearner._save_own_moments, self, folder.resolve())
 
     def _save_own_moments(self, folder: Path) -> None:
-        """One copy's ranks write their shards, and the leader also what is whole."""
-        first_rows, moments = self._first_rows(), self.optimizer.moments
-        own = {key: m for key, m in moments.items() if key in first_rows or self._rank == 0}
+        """One copy's ranks write their shares, and the leader also what is whole."""
+        self._parking.fetch("optimizer")
+        own, first_rows = {}, {}
+        for key, moment in self.optimizer.moments.items():
+            if (name := key.rpartition(".")[0]) in self._starts:
+                first_rows[key], own[key] = self._rows_of(name, moment)
+            elif self._rank == 0:
+                own[key] = moment
         try:
             if self._rank < self.grid.sharers:
                 save_moments(own, first_rows, folder, self._rank)

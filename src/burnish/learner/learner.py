@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,14 +16,18 @@ from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes
 from burnish.errors import InputError, NonFiniteError
 from burnish.learner.gradients import Gradients
 from burnish.learner.moments import load_moments, save_moments
-from burnish.learner.optimizer import AdamW
+from burnish.learner.optimizer import AdamW, local
+from burnish.learner.parking import Holdings, Parking
 from burnish.learner.scaling import LossScale
 from burnish.learner.setup import Setup
+from burnish.learner.updates import Check, Term, Update, unchecked, values_in_order
 from burnish.model import ModelSource, Policy, Scores, load_policy
 from burnish.model.experts.balance import measuring_imbalance
+from burnish.model.head import Loss
 from burnish.model.loading import load_weights
 from burnish.model.process import release_memory, seeded
 from burnish.model.saving import save_policy
+from burnish.model.unwrapping import never_wrapped
 from burnish.objectives import Objective, needs_of
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
@@ -31,36 +35,6 @@ from burnish.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Check = Callable[[], None]
-
-
-def unchecked() -> None:
-    """For work that may not be abandoned."""
-
-
-class Term(NamedTuple):
-    """A part of an update's loss."""
-
-    episodes: Sequence[Episode]
-    objective: Objective
-    temperature: float = 1.0
-
-
-@dataclass(frozen=True)
-class Update:
-    loss: float
-    grad_norm: float
-    """Before clipping."""
-    values: Mapping[str, Tensor] = field(default_factory=dict)
-    """The targets' values, `episode` and `logprob` before the update, in order. May be empty."""
-    imbalance: float | None = None
-    """The router's loss before its weight, if that is part of `loss`."""
-    mixed_in: float | None = None
-    """The part of `loss` that a second term gave."""
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class Learner:
@@ -76,16 +50,20 @@ class Learner:
         checkpointing: bool = False,
         router_loss: float = 0.0,
         reference: Mapping[str, Tensor] | None = None,
+        parking: Parking | None = None,
     ) -> None:
         """`reference` has other values for the trainable weights, to score with."""
         self.policy = policy
         precision = policy.hardware.precision
-        self.optimizer = AdamW(policy, masters, settings, seed, rounds=precision == "bf16-pure")
+        masters, shares = self._divide(masters)
+        self.optimizer = AdamW(policy, masters, settings, seed, precision == "bf16-pure", shares)
         self.gradients = self._make_gradients()
         self.loss_scale = LossScale() if precision == "fp16" else None
         self._max_norm = settings.max_grad_norm or math.inf
         self._micro_batch_tokens, self._seed = micro_batch_tokens, seed
         self._router_loss, self._reference = router_loss, reference or {}
+        self._parking = parking or Parking()
+        self._parking.track(self._holdings, self._device)
         for table in (module for module in policy.modules() if isinstance(module, nn.Embedding)):
             # Only the rows that were looked up are then added to the gradient.
             table.sparse = table.weight.is_cpu and hasattr(table.weight, "main_grad")
@@ -116,25 +94,22 @@ class Learner:
         `check` is called before each micro-batch; if it raises, nothing has changed.
         """
         scale = replace(self.loss_scale) if self.loss_scale else LossScale(1.0)
+        term = Term(episodes, objective, temperature)
 
-        def accumulate() -> Update:
-            return self.accumulate(episodes, objective, temperature, scale.value, check, mixed_in)
+        def attempt() -> Update:
+            update = self._pass_over(term, mixed_in, scale.value, check)
+            return self._with_gradients(update, partial(self._step, update, lr, scale.value))
 
         with seeded(self._dropout_seed(), self._device):
-            update = accumulate()
+            update = attempt()
             # An fp16 overflow is redone at a smaller scale: a rollout is too dear to throw away.
             while not update.finite and math.isfinite(update.loss) and scale.shrink():
-                update = accumulate()
-        if not update.finite:
-            return update
-        clipping = max(1.0, update.grad_norm / self._max_norm)
-        self.optimizer.step(self.gradients.by_name, lr, scale.value * clipping)
-        if self.loss_scale:
+                update = attempt()
+        if update.finite and self.loss_scale:
             scale.succeeded()
             self.loss_scale = scale
         return update
 
-    @torch.enable_grad()
     def accumulate(
         self,
         episodes: Sequence[Episode],
@@ -144,29 +119,9 @@ class Learner:
         check: Check = unchecked,
         mixed_in: Term | None = None,
     ) -> Update:
-        """Leave `scale` times the gradient of the episodes' loss in `gradients`.
-
-        If the device runs out of memory, the work is redone in smaller pieces, from then on.
-        """
-        term = Term(episodes, objective, temperature)
-        while True:
-            try:
-                self.gradients.zero()
-                with self.policy.sharing_images():
-                    update = self._add(term, scale, check, self._router_loss)
-                    if mixed_in:
-                        loss = self._add(mixed_in, scale, check, router_loss=0.0).loss
-                        update = replace(update, loss=update.loss + loss, mixed_in=loss)
-                return replace(update, grad_norm=self.gradients.finish() / scale)
-            except torch.OutOfMemoryError:
-                if not self._may_shrink(filter(None, (term, mixed_in))):
-                    raise
-            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
-            self._micro_batch_tokens //= 2
-            log.warning(
-                "Out of memory. Going on with micro-batches of %d tokens.", self._micro_batch_tokens
-            )
-            release_memory()
+        """In one process: leave `scale` times the gradient of the episodes' loss in `gradients`."""
+        update = self._pass_over(Term(episodes, objective, temperature), mixed_in, scale, check)
+        return replace(update, grad_norm=self.gradients.finish() / scale)
 
     @torch.no_grad()
     def score(
@@ -177,11 +132,12 @@ class Learner:
         reference: bool = False,
     ) -> list[Tensor]:
         """Each episode's outputs, in the order of its targets, on the CPU."""
+        self._parking.fetch("weights", "reference")
         policy = self.policy.eval()
         outputs: dict[Episode, Tensor] = {}
         with self.borrowing(self._reference if reference else {}), policy.sharing_images():
             for part, batch in self._batches(episodes, check):
-                scores = policy(batch, temperature).logprobs
+                scores = self._forward(batch, temperature).logprobs
                 outputs.update(zip(part, batch.targets.by_episode(scores), strict=False))
         return list(self._from_all(episodes, outputs).values())
 
@@ -200,12 +156,14 @@ class Learner:
 
     def save_weights(self, source: ModelSource, folder: Path, exact: bool = True) -> None:
         """As a model or an adapter: the masters if `exact`, or else their rounded copies."""
+        self._parking.fetch("weights", "optimizer" if exact else "weights")
         with self.borrowing(self.optimizer.masters if exact else {}) as policy:
             save_if_finite(policy, source, folder)
 
     @torch.no_grad()
     def restore_weights(self, checkpoint: ModelSource) -> None:
         """Take on earlier weights, to be scored and saved. The optimizer's state stays behind."""
+        self._parking.fetch()
         with self.borrowing(self.optimizer.masters) as policy:
             load_weights(policy, checkpoint)
         for name, master in self.optimizer.masters.items():
@@ -218,13 +176,63 @@ class Learner:
         return {"optimizer_steps": self.optimizer.steps, "loss_scale": scale}
 
     def load(self, folder: Path, state: Mapping[str, Any]) -> None:
-        load_moments(self.optimizer.moments, self._first_rows(), folder)
+        self._parking.fetch("optimizer")
+        moments = self.optimizer.moments
+        starts = {key: self._starts.get(key.rpartition(".")[0], 0) for key in moments}
+        load_moments(moments, starts, folder)
         self.optimizer.steps = state["optimizer_steps"]
         self.loss_scale = LossScale(**state["loss_scale"]) if state["loss_scale"] else None
+
+    def park(self) -> None:
+        """Before sampling. Whatever is moved to the host comes back when it is next needed."""
+        self._parking.park()
+
+    def unpark(self) -> None:
+        """Before anything else reads `policy`."""
+        self._parking.fetch("weights")
 
     @property
     def _device(self) -> torch.device:
         return self.policy.hardware.device
+
+    @torch.enable_grad()
+    def _pass_over(self, term: Term, mixed_in: Term | None, scale: float, check: Check) -> Update:
+        """If the device runs out of memory, the work is redone in smaller pieces, from then on."""
+        self._parking.fetch()
+        while True:
+            try:
+                self._clear_gradients()
+                with self.policy.sharing_images():
+                    update = self._add(term, scale, check, self._router_loss)
+                    if mixed_in:
+                        loss = self._add(mixed_in, scale, check, router_loss=0.0).loss
+                        update = replace(update, loss=update.loss + loss, mixed_in=loss)
+                return update
+            except torch.OutOfMemoryError:
+                if not self._may_shrink(filter(None, (term, mixed_in))):
+                    raise
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            self._micro_batch_tokens //= 2
+            log.warning(
+                "Out of memory. Going on with micro-batches of %d tokens.", self._micro_batch_tokens
+            )
+            release_memory()
+
+    def _step(self, update: Update, lr: float, scale: float) -> Update:
+        update = replace(update, grad_norm=self.gradients.finish() / scale)
+        if update.finite:
+            clipping = max(1.0, update.grad_norm / self._max_norm)
+            self.optimizer.step(self.gradients.by_name, lr, scale * clipping)
+        return update
+
+    def _holdings(self) -> Holdings:
+        optimizer, packed = self.optimizer, (b for b in self.policy.buffers() if b.itemsize == 1)
+        state = [*optimizer.masters.values(), *optimizer.moments.values(), self.gradients.flat]
+        return {
+            "weights": [*map(local, self.policy.parameters()), *packed],
+            "reference": self._reference.values(),
+            "optimizer": state,
+        }
 
     def _add(self, term: Term, scale: float, check: Check, router_loss: float) -> Update:
         policy, losses, imbalances = self.policy.train(), [], []
@@ -240,12 +248,12 @@ class Learner:
                 share = imbalance() / sequences / sharers
                 loss = loss + router_loss * scale * share.to(loss.device)
                 imbalances.append(share.detach())
-            loss.backward()
+            self._backward(loss)
             losses.append(loss.detach())
             outputs.update(zip(part, batch.targets.by_episode(logprobs.detach()), strict=False))
         own = [math.fsum(map(float, terms)) for terms in (losses, imbalances)]
         total, balance = map(math.fsum, zip(*self._gather(own), strict=True))
-        values = _in_order(self._from_all(term.episodes, outputs))
+        values = values_in_order(self._from_all(term.episodes, outputs))
         return Update(total / scale, 0.0, values, balance or None)
 
     def _loss(self, batch: Batch, term: Term, scale: float) -> tuple[Tensor, Tensor]:
@@ -259,7 +267,7 @@ class Learner:
             return term.objective(outputs[order, 0], ordered) * scale
 
         in_chunks = None if needs.whole_episodes else loss_of
-        scores: Scores = self.policy(batch, term.temperature, in_chunks, needs.entropy)
+        scores = self._forward(batch, term.temperature, in_chunks, needs.entropy)
         loss = loss_of(scores.outputs, batch.targets) if scores.loss is None else scores.loss
         return scores.logprobs, loss
 
@@ -288,17 +296,40 @@ class Learner:
     def _dropout_seed(self) -> int:
         return derive_seed(self._seed, "update", self.weight_version)
 
+    def _divide(
+        self, masters: Mapping[str, Tensor]
+    ) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """The optimizer's masters, and any shares that it updates in place of parameters."""
+        return masters, {}
+
     def _make_gradients(self) -> Gradients:
         return Gradients(self.optimizer.parameters)
+
+    def _clear_gradients(self) -> None:
+        self.gradients.zero()
+
+    def _forward(
+        self, batch: Batch, temperature: float, loss_of: Loss | None = None, entropy: bool = False
+    ) -> Scores:
+        return self.policy(batch, temperature, loss_of, entropy)
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def _with_gradients(self, update: Update, use: Callable[[], Update]) -> Update:
+        """Call `use` at the time when `gradients` has them all."""
+        return use()
 
     def _gather(self, own: T) -> list[T]:
         return [own]
 
-    def _first_rows(self) -> dict[str, int]:
-        """Of the moments that are only a share of the whole."""
+    @property
+    def _starts(self) -> Mapping[str, int]:
+        """For each trained weight that is divided: how many values come before this rank's."""
         return {}
 
     def _save_moments(self, folder: Path) -> None:
+        self._parking.fetch("optimizer")
         save_moments(self.optimizer.moments, {}, folder)
 
 
@@ -309,16 +340,5 @@ def save_if_finite(policy: Policy, source: ModelSource, folder: Path) -> None:
     trained = (p.detach() for p in policy.parameters() if p.requires_grad)
     if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
         raise NonFiniteError("The weights are no longer finite.")
-    save_policy(policy, source, folder)
-
-
-def _in_order(outputs: Mapping[Episode, Tensor]) -> dict[str, Tensor]:
-    if not (passed := list(outputs)):
-        return {}
-    return {
-        name: torch.from_numpy(np.concatenate([e.values[name] for e in passed], dtype=np.float32))
-        for name in passed[0].values
-    } | {
-        "episode": torch.repeat_interleave(torch.tensor([e.target_count for e in passed])),
-        "logprob": torch.cat(list(outputs.values())),
-    }
+    with never_wrapped():
+        save_policy(policy, source, folder)

@@ -1,6 +1,7 @@
 """Adam's moments on disk: in one file, or in one for each shard. Any ranks can read either."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,19 +26,19 @@ def save_moments(
     save_file(dict(moments), folder / name, metadata)
 
 
-def load_moments(
-    moments: Mapping[str, Tensor], first_rows: Mapping[str, int], folder: Path
-) -> None:
+def load_moments(moments: Mapping[str, Tensor], starts: Mapping[str, int], folder: Path) -> None:
+    """`starts` counts the values before each of these shares, which need not be whole rows."""
     filled = dict.fromkeys(moments, 0)
     for path in sorted(folder.glob("optimizer.*")):
         with safe_open(path, "pt") as file:
-            starts = json.loads((file.metadata() or {}).get(_FIRST_ROWS, "{}"))
+            first_rows = json.loads((file.metadata() or {}).get(_FIRST_ROWS, "{}"))
             names = moments.keys() & file.keys()
         for name in names:
             # Opened for each tensor, so that the file is never mapped into memory all at once.
             with safe_open(path, "pt") as file:
-                offset = starts.get(name, 0) - first_rows.get(name, 0)
-                filled[name] += _copy_overlap(moments[name], file.get_tensor(name), offset)
+                stored = file.get_tensor(name)
+                offset = first_rows.get(name, 0) * math.prod(stored.shape[1:]) - starts.get(name, 0)
+                filled[name] += _copy_overlap(moments[name].view(-1), stored.view(-1), offset)
     if lacking := [name for name, moment in moments.items() if filled[name] != moment.numel()]:
         raise InputError(
             f"{folder} lacks some of the optimizer's state, such as {lacking[0]}. With several "
@@ -46,9 +47,7 @@ def load_moments(
 
 
 def _copy_overlap(own: Tensor, stored: Tensor, offset: int) -> int:
-    """`stored` begins at our row `offset`. Returns how many values were copied."""
-    if not own.ndim:
-        return own.copy_(stored).numel()
+    """`stored` begins at our value number `offset`. Returns how many values were copied."""
     start, stop = max(0, offset), min(len(own), offset + len(stored))
     return (
         own[start:stop].copy_(stored[start - offset : stop - offset]).numel() if start < stop else 0

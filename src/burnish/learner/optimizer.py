@@ -22,25 +22,35 @@ class AdamW:
         settings: Optimizer,
         seed: int = 0,
         rounds: bool = False,
+        shares: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`rounds` leaves only bf16 values after each update, also in weights stored as fp32."""
+        """`rounds` leaves only bf16 values after each update, also in weights stored as fp32.
+
+        `shares` are updated in place of the parameters whose names they have.
+        """
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._shares = shares or {}
         self.masters = masters
         self.steps = 0
         self.moments = {
-            f"{name}.{moment}": torch.zeros_like(local(p), dtype=_at_least_fp32(p))
+            f"{name}.{moment}": torch.zeros_like(self.share(name), dtype=_at_least_fp32(p))
             for name, p in self.parameters.items()
             for moment in ("exp_avg", "exp_avg_sq")
         }
         self._settings, self._seed, self._rounds = settings, seed, rounds
         self._undecayed = _undecayed(model, list(self.parameters), settings.no_decay)
 
+    def share(self, name: str) -> Tensor:
+        """The values of a weight that this rank updates."""
+        return self._shares[name] if name in self._shares else local(self.parameters[name])
+
     @torch.no_grad()
     def step(self, gradients: Mapping[str, Tensor], lr: float, divisor: float) -> None:
         """Update the weights from gradients / divisor. The division shares the update's pass."""
         self.steps += 1  # First, so that an update that fails halfway is not taken for none.
-        for name, parameter in self.parameters.items():
-            stored = local(parameter)
+        for name in self.parameters:
+            if not (stored := self.share(name)).numel():
+                continue
             exact = self.masters.get(name)
             if exact is None:
                 exact = stored.to(_at_least_fp32(stored))
@@ -80,6 +90,8 @@ class AdamW:
 def local(weight: Tensor) -> Tensor:
     """This rank's share of a sharded weight, or else all of it."""
     sharded: Any = weight
+    if hasattr(weight, "ds_tensor"):  # ZeRO-3's, which is flat and padded.
+        return sharded.ds_tensor
     return sharded.detach().to_local() if hasattr(weight, "to_local") else weight
 
 

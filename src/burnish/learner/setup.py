@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from burnish.learner.optimizer import local
+from burnish.learner.parking import Parking
 from burnish.model import Hardware, ModelSource, Policy
 from burnish.model.process import release_memory
 from burnish.recipe.schema import Optimizer
@@ -26,6 +27,7 @@ class Setup:
     checkpointing: bool
     reference: ModelSource | None = None
     """The model whose trainable weights are kept to score with. It may be `source` itself."""
+    parking: Parking | None = None
 
     def arguments(self, load: Load) -> tuple[Any, ...]:
         """For a learner's constructor."""
@@ -37,7 +39,8 @@ class Setup:
         policy, masters = load(self.source, self.hardware, self.longest, self.seed)
         reference = _trainable(policy) if self.reference is self.source else reference
         sizes = self.micro_batch_tokens, self.seed, self.checkpointing
-        return policy, masters, self.optimizer, *sizes, self.source.settings.router_loss, reference
+        router_loss = self.source.settings.router_loss
+        return policy, masters, self.optimizer, *sizes, router_loss, reference, self.parking
 
 
 def _trainable(policy: Policy) -> dict[str, Tensor]:

@@ -15,6 +15,9 @@ _RUNTIME_BYTES = {"cpu": 700 * 10**6, "mps": 700 * 10**6, "cuda": 800 * 10**6}
 # such a block in every layer.
 _FRAGMENTATION = {"none": 1.25, "mxfp4": 1.25, "nf4": 1.5}
 _ATTENTION_TILE = 256
+_SIZES = {"fp32": 4, "bf16": 2}
+ZERO_BUCKET = 25 * 10**6
+"""Values that DeepSpeed sends at a time. Its own default would hold gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Footprint:
     division: Division = Division()
 
     def parts(self, work: Work) -> dict[str, int]:
-        """Of `activations`, `cache` and `loading`, only the largest is held at the peak."""
+        """`peak_bytes` says which of them are held together."""
         masters = 4 * self.hardware.keeps_masters
         whole = {
             "runtime": _RUNTIME_BYTES[self.hardware.device.type],
@@ -59,41 +62,105 @@ class Footprint:
             "cache": self._cache(work),
             "loading": self._loading,
         }
-        return whole | self._sharded(work) if self.division.sharers > 1 else whole
+        settings = self.division.settings
+        if settings.divides_weights:
+            whole["sampler"] = self.weights * bool(work.slots)
+        if settings.zero_stage:
+            return whole | self._under_zero()
+        return whole | self._under_fsdp() if self.division.sharers > 1 else whole
+
+    def parked(self, parts: dict[str, int]) -> int:
+        """Of the weights and the optimizer, what leaves the device while it samples."""
+        settings, model = self.division.settings, self.anatomy
+        weights = parts["weights"] - self._kept_features
+        if self.division.sharers > 1 and settings.divides_weights:
+            weights -= self._gathered * self._size
+        # Only a learner whose state is whole keeps a buffer for gradients that can be moved.
+        state = parts["optimizer"] + 4 * model.trainable * (self.division.sharers == 1)
+        sizes = {"weights": weights, "optimizer": state}
+        return sum(sizes.get(part, 0) for part in {*settings.offload_while_sampling})
 
     def traffic(self, tokens: int, micro_batches: int, updates: int) -> int:
         """Bytes sent while learning from `tokens` of its own, with ring collectives."""
         model, settings, sharers = self.anatomy, self.division.settings, self.division.sharers
-        gradient = model.trainable * (2 if settings.reduce_dtype == "bf16" else 4)
-        gathers = 1 if settings.shard == "gradients" else 2
-        within = _others_share(sharers) * (gathers * self._unpacked * self._size + gradient)
-        between = 2 * _others_share(settings.processes // sharers) * gradient / sharers
+        gradient, others = model.trainable * _SIZES[settings.reduce_dtype], _others_share(sharers)
+        weights = self._unpacked * self._size
+        if settings.zero_stage in (1, 2):  # Gradients are all-reduced, and new weights gathered.
+            reductions = updates if settings.zero_stage == 1 else micro_batches
+            sent = others * (2 * gradient * reductions + model.trainable * self._size * updates)
+        else:
+            again = 0 if settings.shard == "gradients" else others
+            if settings.secondary_size > 1:
+                again = _others_share(settings.secondary_size)
+            within = others * (weights + gradient) + again * weights
+            between = 2 * _others_share(settings.processes // sharers) * gradient / sharers
+            sent = within * micro_batches + between * updates
         states = 2 * (2 * model.query_width + 2 * model.key_width) * model.layers * self._size
-        traded = _others_share(settings.sequence) * tokens * states
-        return int((within + between) * (micro_batches if sharers > 1 else updates) + traded)
+        return int(sent + _others_share(settings.sequence) * tokens * states)
 
-    def _sharded(self, work: Work) -> dict[str, int]:
-        model, settings = self.anatomy, self.division.settings
-        offloaded = settings.cpu_offload and self.hardware.device.type == "cuda"
-        share = 0 if offloaded else 1 / self.division.sharers
+    def _under_fsdp(self) -> dict[str, int]:
+        model, share = self.anatomy, self._share(self.division.settings.cpu_offload)
         shards = share * ((self._unpacked - model.trainable) * self._size + 4 * model.trainable)
-        # The ends stay gathered through a pass, and the next layer arrives while one is at work.
-        ends = model.parameters - model.linear - model.experts
-        layer = (self._unpacked - ends) / model.layers
-        gathered = self._unpacked if settings.shard == "gradients" else ends + 2 * layer
-        reducing = (model.adapter / model.layers if model.adapter else ends + layer) * (
-            self._size + 4
-        )
         packed = self.weights - self._unpacked * self._size
-        # A CPU also holds the mapped file while it loads, and the leader all weights as it saves.
-        on_host = max(model.parameters * model.stored_bytes, self.saved_model)
         return {
-            "weights": int(shards + gathered * self._size + packed) + self._kept_features,
-            "gradients": int(4 * share * model.trainable + reducing),
+            "weights": int(shards + self._gathered * self._size + packed) + self._kept_features,
+            "gradients": int(4 * share * model.trainable + self._reducing * (self._size + 4)),
             "optimizer": int(8 * share * model.trainable),
-            "loading": on_host * (self.hardware.device.type == "cpu"),
-            "sampler": self.weights * bool(work.slots),
+            "loading": self._on_host,
         }
+
+    def _under_zero(self) -> dict[str, int]:
+        settings, trained, sharers = (
+            self.division.settings,
+            self.anatomy.trainable,
+            self.division.sharers,
+        )
+        share, summed = self._share(settings.adam_offload), _SIZES[settings.accumulate_dtype]
+        sending = (1 + settings.overlap) * ZERO_BUCKET * (self._size + 4)
+        masters = 0 if settings.stage == 3 and self._size == 4 else 4  # Also in bf16-pure.
+        # The optimizer is handed its share once more, flat and in fp32.
+        gradients = trained * ((1 if settings.stage == 1 else share) * summed + 4 * share)
+        parts = {
+            "gradients": int(gradients + self._reducing * (self._size + 4) + sending),
+            "optimizer": int((8 + masters) * share * trained),
+            "loading": self._on_host,
+        }
+        if settings.stage < 3:
+            return parts
+        copies = 1 / sharers + (settings.secondary_size > 1) / settings.secondary_size
+        weights = int((copies * self._unpacked + self._gathered) * self._size)
+        return parts | {"weights": weights + self._kept_features}
+
+    def _share(self, offloaded: bool) -> float:
+        on_host = offloaded and self.hardware.device.type == "cuda"
+        return 0 if on_host else 1 / self.division.sharers
+
+    @property
+    def _ends(self) -> int:
+        return self.anatomy.parameters - self.anatomy.linear - self.anatomy.experts
+
+    @property
+    def _layer(self) -> int:
+        return (self._unpacked - self._ends) // self.anatomy.layers
+
+    @property
+    def _gathered(self) -> int:
+        """The ends stay gathered through a pass, and the next layer arrives while one works."""
+        if self.division.settings.shard == "gradients":
+            return self._unpacked
+        return self._ends + 2 * self._layer
+
+    @property
+    def _reducing(self) -> int:
+        """Gradients that are whole, on their way to the other ranks."""
+        model = self.anatomy
+        return model.adapter // model.layers if model.adapter else self._ends + self._layer
+
+    @property
+    def _on_host(self) -> int:
+        """A CPU also holds the mapped file as it loads, and the leader all weights as it saves."""
+        model, is_host = self.anatomy, self.hardware.device.type == "cpu"
+        return max(model.parameters * model.stored_bytes, self.saved_model) * is_host
 
     @property
     def _packed(self) -> int:
@@ -203,5 +270,7 @@ def _others_share(ranks: int) -> float:
 
 
 def peak_bytes(parts: dict[str, int]) -> int:
-    taking_turns = [parts[name] for name in ("activations", "cache", "loading")]
-    return sum(parts.values()) - sum(taking_turns) + max(taking_turns)
+    """Training, sampling and loading take turns. What is `offloaded` makes room for the cache."""
+    held = dict(parts)
+    sampling = held.pop("cache") - held.pop("offloaded", 0)
+    return max(held.pop("activations"), sampling, held.pop("loading")) + sum(held.values())

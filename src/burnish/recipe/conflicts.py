@@ -35,6 +35,7 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
     else:
         idle = [*recipe.changed(*idle_sections(recipe))]
         idle += [f"eval.{name}" for name in recipe.eval.changed("samples", "temperature")]
+        idle += [f"parallel.{name}" for name in recipe.parallel.changed("offload_while_sampling")]
         yield from (f"{key}: {recipe.method.name} samples nothing. Remove it" for key in idle)
     scores = _SCORES.get(recipe.method.name)
     if scores and (best := recipe.eval.best) and not best.startswith(scores):
@@ -54,6 +55,21 @@ def conflicts(recipe: "Recipe") -> Iterator[str]:
         yield "the eval settings need held-out rows; set data.eval or data.eval_ratio"
 
 
+def _parking(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
+    parallel, engine, key = recipe.parallel, recipe.engine, "parallel.offload_while_sampling"
+    parts = parallel.offload_while_sampling
+    if "weights" in parts and not (engine.is_server or parallel.divides_weights):
+        yield f"{key}: here the local engine samples from the learner's own weights. Remove weights"
+    if "reference" in parts and not method.kl:
+        yield f"{key}: without method.kl there is no reference. Remove it"
+    if parts and engine.lag and engine.sleep is not True:
+        yield f"{key}: with engine.lag, training goes on during sampling. Set engine.sleep=true"
+    if parts and parallel.cpu_offload:
+        yield f"{key}: with cpu_offload, the shards are always on the host. Remove one of them"
+    if parallel.adam_offload and "optimizer" in parts:
+        yield f"{key}: with adam_offload, the optimizer is always on the host. Remove one of them"
+
+
 def _rewards(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
     if not (learns_from_rewards(recipe) or isinstance(method, Distill)):
         idle = "every weight is 0, so there is nothing to learn from. Give one a weight"
@@ -71,6 +87,7 @@ def _rewards(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
 def _online(recipe: "Recipe", method: OnlineMethod) -> Iterator[str]:
     limit, length = recipe.sampling.max_new_tokens, recipe.train.max_length
     yield from _rewards(recipe, method)
+    yield from _parking(recipe, method)
     if method.changed("importance_cap") and method.importance_with(recipe.engine) == "none":
         yield "method.importance_cap needs method.importance: token or sequence"
     if method.changed("sapo_tau") and method.loss in {*LOSSES} - {"sapo"}:

@@ -1,18 +1,19 @@
 """Load a run's models, as they start or as a checkpoint has them, and make its trainer."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from burnish.evaluation.offline import Scorer
 from burnish.evaluation.showcase import SHOWCASE_SLOTS
-from burnish.learner import Learner, Setup
+from burnish.learner import Learner, Parking, Setup
 from burnish.model import ModelSource
 from burnish.model.process import release_memory
 from burnish.runs import Checkpoint
 from burnish.runs.checkpoints import CRITIC_FOLDER
-from burnish.sampling import LocalSampler, Sampler
+from burnish.sampling import LocalSampler, Sample, Sampler
 from burnish.sampling.servers import Server
 from burnish.training.credit import Assessor
 from burnish.training.critic import Critic
@@ -27,7 +28,7 @@ from burnish.training.trainer import Trainer
 
 if TYPE_CHECKING:  # One process need not wait for FSDP to be imported.
     from burnish.cluster.ranks import Cluster
-    from burnish.learner.sharding import Grid
+    from burnish.learner.grid import Grid
 
 
 class Assembly:
@@ -61,11 +62,12 @@ class Assembly:
             engine = open_engine(plan, learner, self._sizes[SLOTS], self._check)
             return OnlineTrainer(assessor, self._servers.enter_context(engine))
         self._own_sampler = self._sampler(learner, self._sizes[SLOTS], self._sizes[MICRO_BATCH])
-        return OnlineTrainer(assessor, self._own_sampler)
+        return OnlineTrainer(assessor, _AfterParking(self._own_sampler, learner))
 
     def showcase_sampler(self, learner: Learner) -> Sampler:
         if self._cluster and self._own_sampler:  # There is no room for a second whole copy.
             return self._own_sampler
+        learner.unpark()
         return self._sampler(learner, SHOWCASE_SLOTS, self._plan.longest_sequence)
 
     def fill_from_the_start(self, reference: Reference) -> None:
@@ -81,9 +83,9 @@ class Assembly:
         setup = self._setup(source, reference)
         if self._cluster is None:
             return Learner.open(setup)
-        from burnish.learner.distributed import DistributedLearner
+        from burnish.learner.strategies import open_twin
 
-        return self._cluster.create(DistributedLearner, self._cluster, self._grid, setup)
+        return self._cluster.create(open_twin, self._cluster, self._grid, setup)
 
     def _sampler(self, learner: Learner, slots: int, tokens: int) -> Sampler:
         if self._cluster is None:
@@ -105,14 +107,32 @@ class Assembly:
     def _setup(self, source: ModelSource, reference: ModelSource | None) -> Setup:
         plan, recipe = self._plan, self._plan.recipe
         sizes = self._sizes[MICRO_BATCH], recipe.train.seed, self._sizes[CHECKPOINTING]
-        return Setup(
-            source, plan.hardware, plan.longest_sequence, recipe.optimizer, *sizes, reference
-        )
+        common = source, plan.hardware, plan.longest_sequence, recipe.optimizer
+        return Setup(*common, *sizes, reference, self._parking)
+
+    @cached_property
+    def _parking(self) -> Parking:
+        parts = self._plan.recipe.parallel.offload_while_sampling
+        return self._cluster.create(Parking, parts) if self._cluster else Parking(parts)
 
     @cached_property
     def _grid(self) -> "Grid":
-        from burnish.learner.sharding import Grid
+        from burnish.learner.grid import Grid
 
         assert self._cluster is not None
         recipe = self._plan.recipe
         return self._cluster.create(Grid.of, recipe.parallel, self._cluster, recipe.device)
+
+
+@dataclass(frozen=True)
+class _AfterParking:
+    """A local sampler for which the learners make room, once it has their weights."""
+
+    sampler: Sampler
+    learner: Learner
+
+    @contextmanager
+    def serving(self, weight_version: int) -> Iterator[Sample]:
+        with self.sampler.serving(weight_version) as sample:
+            self.learner.park()
+            yield sample

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from burnish.console import gibibytes
+from burnish.errors import InputError, require_extra
 from burnish.evaluation.showcase import SHOWCASE_SLOTS
 from burnish.model import ModelSource
 from burnish.model.anatomy import measure
@@ -64,6 +65,7 @@ class Fitter:
 
     @classmethod
     def of(cls, plan: Plan) -> "Fitter":
+        _check_zero(plan)
         source, tokens = plan.source, plan.data["train"].facts["tokens"]
         steps = [tokens[rows] for rows in islice(plan.batches(), _STEPS_LOOKED_AT)]
         largest = int(max(map(max, steps)) if plan.steps == len(steps) else tokens.max())
@@ -161,10 +163,8 @@ class Fitter:
             return self.asked[SLOTS]
         for slots in _halving(_MOST_SLOTS[self.plan.hardware.device.type], 1):
             fit = self._predict({**sizes, SLOTS: slots})
-            if (
-                fit.peak <= (1 - _MARGIN) * fit.limit
-                or fit.parts["cache"] <= fit.parts["activations"]
-            ):
+            room = fit.parts["activations"] + fit.parts.get("offloaded", 0)
+            if fit.peak <= (1 - _MARGIN) * fit.limit or fit.parts["cache"] <= room:
                 break
         return slots
 
@@ -194,15 +194,26 @@ class Fitter:
         work = Work(tokens, self.longest, sizes[CHECKPOINTING], slots, cached)
         sharing_it = plan.per_host if plan.hardware.device.type == "cpu" else 1
         limit = int(train.max_memory or plan.hardware.memory_bytes // sharing_it)
-        return Fit(sizes, self.footprint.parts(work) | self._others(work), limit)
+        parts = self.footprint.parts(work) | self._others(work)
+        return Fit(sizes, parts | self._offloaded(work, parts["reference"]), limit)
+
+    def _offloaded(self, work: Work, reference: int) -> dict[str, int]:
+        """Only a GPU's memory is other than the host's."""
+        wanted = self.plan.recipe.parallel.offload_while_sampling
+        if not wanted or self.plan.hardware.device.type != "cuda":
+            return {}
+        trained = sum(own.parked(own.parts(work)) for own in (self.footprint, self.critic) if own)
+        return {"offloaded": trained + reference * ("reference" in wanted)}
 
     def _others(self, work: Work) -> dict[str, int]:
         """The models take turns with the policy, so only what they keep between turns is added."""
         plan, critic = self.plan, self.critic.parts(work) if self.critic else {}
         has_reference = isinstance(plan, OnlinePlan) and plan.method.kl is not None
         trained = self.footprint.anatomy.trainable * self.footprint.hardware.dtype.itemsize
+        division = self.footprint.division
+        sharers = division.sharers if division.settings.divides_weights else 1
         return {
-            "reference": trained * has_reference // self.footprint.division.sharers,
+            "reference": trained * has_reference // sharers,
             "critic": sum(critic.get(part, 0) for part in ("weights", "gradients", "optimizer")),
             "teacher": self.teacher_bytes,
             "rewards": plan.rewards.memory_bytes,
@@ -222,7 +233,11 @@ class Fitter:
         if (parallel := self.plan.recipe.parallel).processes > 1 and parallel.shard != "full":
             full = parallel.model_copy(update={"shard": "full"})
             yield "parallel.shard=full", changed(division=Division(full, parallel.processes))
-        if source.stores_mxfp4 and footprint.anatomy.adapter:
+        if parallel.zero_stage in (1, 2) and footprint.quantization == "none":
+            third = parallel.model_copy(update={"stage": 3})
+            yield "parallel.stage=3", changed(division=Division(third, parallel.processes))
+        may_pack = footprint.division.settings.zero_stage < 3
+        if source.stores_mxfp4 and footprint.anatomy.adapter and may_pack:
             yield "model.quantization=mxfp4", changed(quantization="mxfp4")
         if footprint.hardware.precision == "fp32":
             yield "precision=bf16", changed(hardware=replace(footprint.hardware, precision="bf16"))
@@ -234,7 +249,7 @@ class Fitter:
                 f"model.lora.rank={_SUGGESTED_RANK}",
                 changed(anatomy=anatomy, quantization=quantization),
             )
-        elif not source.stores_mxfp4:
+        elif may_pack and not source.stores_mxfp4:
             yield "model.quantization=nf4", changed(quantization="nf4")
         if (half := self.longest // 2) >= _EFFICIENT_TOKENS and not isinstance(
             self.plan, OnlinePlan
@@ -246,6 +261,21 @@ def asked_sizes(plan: Plan) -> dict[str, Any]:
     train = plan.recipe.train
     asked = {MICRO_BATCH: train.micro_batch_tokens, CHECKPOINTING: train.gradient_checkpointing}
     return asked | {SLOTS: plan.recipe.engine.slots} if isinstance(plan, OnlinePlan) else asked
+
+
+def _check_zero(plan: Plan) -> None:
+    parallel, model = plan.recipe.parallel, plan.source.settings
+    if not parallel.zero_stage:
+        return
+    if parallel.stage == 3 and model.lora and model.quantization != "none":
+        raise InputError(
+            f"parallel.stage: ZeRO-3 cannot divide {model.quantization} weights, which are packed "
+            "in blocks with their scales. Use stage 2, strategy fsdp, or model.quantization=none."
+        )
+    for name in parallel.changed("accumulate_dtype"):
+        if not plan.hardware.precision.startswith("bf16"):
+            raise InputError(f"parallel.{name}: bf16 needs precision bf16 or bf16-pure.")
+    require_extra("deepspeed", "deepspeed", "parallel.strategy")
 
 
 def _footprint(source: ModelSource, plan: Plan) -> Footprint:

@@ -29,7 +29,7 @@ class Publisher:
         self.clear()
 
     def publish(self, version: int, copy: Path | None = None) -> Weights:
-        """The learner's weights, unless `copy` holds others."""
+        """The learner's weights, unless `copy` holds others. It then makes way for the servers."""
         self._retire()
         label = f"{self.owner}-v{version}-{uuid.uuid4().hex[:8]}"
         self._copies.append(folder := self._root / label)
@@ -44,6 +44,7 @@ class Publisher:
         is_adapter = self._source.settings.lora is not None
         if is_adapter and _trains_rows(folder):
             raise InputError(f"{TRAINED_ROWS}.")
+        self._learner.park()
         return Weights(folder, label, self.owner, version, is_adapter)
 
     def keep_last(self, folder: Path) -> None:

@@ -25,7 +25,7 @@ class SpreadSampler:
         self, cluster: Cluster, learner: DistributedLearner, setup: Setup, slots: int, tokens: int
     ) -> None:
         self._cluster, self._learner, policy = cluster, learner, learner.policy
-        if learner.grid.sharers > 1:
+        if learner.grid.settings.divides_weights:
             hardware = policy.hardware
             if hardware.precision == "bf16":  # The same arithmetic, without masters.
                 hardware = replace(hardware, precision="bf16-pure")
