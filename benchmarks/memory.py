@@ -51,6 +51,14 @@ CASES: dict[str, tuple[str, str | int, list[str]]] = {
             "sampling.max_new_tokens=16",
         ],
     ),
+    **{
+        f"sft-{count}-ranks{label}": (
+            "sft",
+            128,
+            ["precision=fp32", f"parallel={{processes: {count}, shard: {shard}}}"],
+        )
+        for count, shard, label in [(2, "none", "-unsharded"), (2, "full", ""), (4, "full", "")]
+    },
     "gpt-oss-20b": ("sft", 1024, []),
 }
 _CHECKPOINT_BYTES = 15 * 10**9
@@ -91,9 +99,8 @@ def train(case: str, folder: Path) -> None:
     """In a process of its own. Its last line of output is what it measured."""
     routed = _watch_routers() if case == "gpt-oss-20b" else {}
     result = burnish.train(recipe_of(case, folder))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    whose = resource.RUSAGE_CHILDREN if "ranks" in case else resource.RUSAGE_SELF  # The largest.
+    peak = resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if case == "gpt-oss-20b":
         _report_gpt_oss(result, routed)
     print(peak)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +15,9 @@ import psutil
 import pytest
 
 import burnish
+from benchmarks import cluster_plans
 from burnish.cluster.placement import Placement, find_placement
+from tests import tiny
 from tests.running import by_position, lines, outcome, start, train_with
 
 SLOW = """
@@ -46,6 +49,11 @@ def assert_all_gone(processes):
     for process in psutil.wait_procs(processes, timeout=30)[1]:
         with suppress(psutil.NoSuchProcess):
             assert process.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_each(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture
@@ -85,7 +93,7 @@ def test_a_killed_rank_is_named_and_the_run_resumes_exactly(holding):
 def slurm_tasks(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1", "OMP_NUM_THREADS": "1"}
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     tasks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
     return [start(*arguments, env=os.environ | job | task) for task in tasks]
@@ -110,15 +118,47 @@ def test_under_slurm_a_signal_to_any_task_stops_all_and_a_frozen_one_is_named(ho
         other.communicate()
 
 
-def test_a_users_own_torchrun_prints_one_result(recipe):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
-    command = [*torchrun, "-m", "burnish", "train", recipe, "parallel.processes=2"]
+def test_the_command_under_torchrun_prints_one_result(recipe):
+    torchrun = [sys.executable, "-m", "burnish.cluster.agent", "2"]  # With its store on loopback.
+    command = [*torchrun, "burnish", "train", recipe, "parallel.processes=2"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     finished = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert finished.stdout == "The model is in run/model\n", finished.stderr
     assert len(lines("run/metrics.jsonl")) == 4
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces with a cable between them, and no way out."""
+    names = [f"burnish-{os.getpid()}-{n}" for n in "12"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    steps = [f"netns add {names[1]}"]
+    steps += [f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"]
+    for number, name in enumerate(names, start=1):
+        steps += [f"-n {name} address add 10.77.0.{number}/24 dev cable"]
+        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_two_hosts_give_what_one_gives(recipe, hosts):
+    def on_host(number, *settings):
+        job = f"--nnodes 2 --node-rank {number} --master-addr 10.77.0.1 --master-port 29500"
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *job.split()]
+        command = ["ip", "netns", "exec", hosts[number], *torchrun, "-m", "burnish", *settings]
+        return subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "cable"})
+
+    settings = ["parallel.processes=2", "method.name=ppo"]
+    launchers = [on_host(number, "train", recipe, *settings) for number in (0, 1)]
+    assert [launcher.wait(300) for launcher in launchers] == [0, 0]
+    burnish.train(recipe, [*settings, "output=one-host"])
+    assert outcome("run") == outcome("one-host")
 
 
 def test_functions_from_python_reach_the_ranks_and_errors_come_back(recipe):
@@ -141,6 +181,13 @@ def test_a_place_is_found_only_in_a_job_of_the_right_size(monkeypatch):
         find_placement(8)
     monkeypatch.setattr(os, "environ", os.environ | {"MASTER_ADDR": "first", "MASTER_PORT": "1"})
     assert find_placement(16) == Placement(9, 16, 1, 2)
+
+
+def test_the_bundled_7b_recipes_pass_plan_and_sharding_divides_the_optimizer(tmp_path):
+    one, eight, many = cluster_plans.plans(tmp_path, tiny.tokenizer(), "add").values()
+    assert one.fits and eight.fits and many.fits
+    assert eight.memory["optimizer"] == many.memory["optimizer"] == pytest.approx(7.616e9, rel=1e-3)
+    assert one.traffic_bytes == 0 < eight.traffic_bytes
 
 
 def test_checkpoints_come_by_elapsed_time_too(recipe):

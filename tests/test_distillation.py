@@ -51,6 +51,16 @@ def test_without_the_task_reward_it_is_logged_and_changes_nothing(recipe, teache
     assert "Held-out teacher divergence after" in alone.summary()
 
 
+def test_without_the_task_reward_a_kl_in_the_reward_keeps_its_size(recipe, teacher):
+    settings = distill(teacher, "reward=[]", "train.steps=2", "train.batch_size=4")
+    kl = "method.kl={coef: 5, where: reward, estimator: k2}"
+    line = burnish.train(recipe, [*settings, kl]).metrics[1]
+    samples = [sample for sample in lines("run/samples.jsonl") if sample["step"] == 2]
+    mean = sum(s["advantage"] * s["tokens"] for s in samples) / sum(s["tokens"] for s in samples)
+    assert line["kl"] > 1e-4
+    assert mean == pytest.approx(-line["teacher_divergence"] - 5 * line["kl"], abs=1e-5)
+
+
 def test_the_gradient_equals_the_naive_one(recipe, teacher, model_folder):
     pairs, tokenizer = [], tiny.tokenizer()
 

@@ -1,35 +1,27 @@
 """torchrun on this host alone: python -m burnish.cluster.agent PROCESSES MODULE [OPTION ...]"""
 
 import logging
-import socket
 import sys
 
-from torch.distributed import TCPStore
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from burnish.cluster.launching import report_outcome
+from burnish.cluster.stores import LOOPBACK, loopback_store
 from burnish.errors import Interrupted, RankFailure
-
-_LOOPBACK = "127.0.0.1"
 
 
 def main(processes: str, module: str, *options: str) -> None:
     logging.disable(logging.ERROR)  # Its reports of a failure would bury the leader's.
-    # torchrun's own store would listen on every address. It shares one that is on its port already.
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
-    )
+    store = loopback_store()
     address = [
         "--master-addr",
-        _LOOPBACK,
+        LOOPBACK,
         "--master-port",
         str(store.port),
         "--local-addr",
-        _LOOPBACK,
+        LOOPBACK,
     ]
     arguments = ["--nproc-per-node", processes, *address, "--module", module, *options]
     try:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from burnish.cluster.messages import decode, encode
 from burnish.cluster.placement import Placement
+from burnish.cluster.stores import find_store
 from burnish.cluster.watch import Watch
 from burnish.errors import BurnishError, InputError, RankFailure, first_line
 
@@ -21,7 +22,6 @@ T = TypeVar("T")
 
 # A collective may wait for as long as the leader scores or saves. The watch tells that from death.
 FOREVER = timedelta(days=7)
-_JOINING = timedelta(minutes=10)
 
 
 class Cluster:
@@ -165,7 +165,7 @@ def joined(
         raise InputError(f"parallel.processes: this host has only {present} GPUs, one for each.")
     if on_gpu:
         torch.cuda.set_device(place.local_rank)
-    store, *_ = next(dist.rendezvous("env://", place.rank, place.size, timeout=_JOINING))
+    store = find_store(place)
     # torchrun keeps its store when it restarts a job.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     own, shared = (

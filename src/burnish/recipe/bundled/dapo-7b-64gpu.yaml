@@ -1,0 +1,28 @@
+# DAPO on all weights, on eight hosts of eight 80 GB GPUs. Start it with torchrun or Slurm.
+# It has been planned, and never run. docs/cluster.md has the predictions.
+model:
+  name: Qwen/Qwen2.5-Math-7B
+method:
+  name: dapo
+  group_size: 16
+  updates: 4
+data:
+  train: {path: open-r1/DAPO-Math-17k-Processed, config: en}
+  columns: {prompt: prompt, answer: solution}
+  system_prompt: Reason step by step, and put the final answer in \boxed{}.
+  eval_ratio: 0.02
+reward: [math]
+sampling:
+  max_new_tokens: 3072
+train:
+  steps: 200
+  batch_size: 512
+  max_length: 4096
+  max_memory: 78GiB
+  save_minutes: 30
+optimizer:
+  lr: 1e-6
+  warmup_steps: 20
+device: cuda
+parallel: {processes: 64, shard: hybrid, group: 8}
+output: runs/dapo-7b-64gpu
