@@ -40,7 +40,8 @@ def main() -> None:
     print("|---|---|---|---|---|")
     for name, report in reports.items():
         train, peak = report.recipe["train"], report.peak_bytes / 2**30
-        sizes = f"{train['micro_batch_tokens']:,} | {'yes' if train['gradient_checkpointing'] else 'no'}"
+        recomputes = "yes" if train["gradient_checkpointing"] else "no"
+        sizes = f"{train['micro_batch_tokens']:,} | {recomputes}"
         print(f"| `{name}` | {peak:.1f} | {sizes} | {report.traffic_bytes / 2**30:,.0f} |")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from burnish.cluster.launching import launch, receive_job, report_outcome
 from burnish.cluster.placement import Placement, find_placement
+from burnish.console import Notices
 from burnish.errors import BurnishError
 from burnish.recipe import Recipe
 from burnish.recipe.environment import redact, without_secrets
@@ -33,7 +34,8 @@ def _take_part(
     with joined(place, device, timeout, check, _report) as cluster:
         if recipe is None:
             logging.getLogger("burnish").setLevel(logging.ERROR)  # The leader says it all once.
-            cluster.serve()
+            with Notices():
+                cluster.serve()
             return
         from burnish.training.run import run
 
