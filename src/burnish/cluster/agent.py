@@ -1,6 +1,7 @@
 """torchrun on this host alone: python -m burnish.cluster.agent PROCESSES MODULE [OPTION ...]"""
 
 import logging
+import signal
 import sys
 
 from torch.distributed import run as torchrun
@@ -14,6 +15,8 @@ from burnish.errors import Interrupted, RankFailure
 
 def main(processes: str, module: str, *options: str) -> None:
     logging.disable(logging.ERROR)  # Its reports of a failure would bury the leader's.
+    # Slurm signals every process of a job. This one must stay while the ranks save.
+    signal.signal(signal.SIGUSR1, lambda number, frame: None)
     store = loopback_store()
     address = [
         "--master-addr",

@@ -19,10 +19,11 @@ from typing import Any
 
 import psutil
 
-from burnish.cluster.messages import encode
+from burnish.cluster.messages import decode, encode
 from burnish.errors import BurnishError, InputError, Interrupted, RankFailure, first_line
 
 _OUTCOME = "BURNISH_OUTCOME_FILE"
+_USERS_PATH = "BURNISH_USERS_PYTHONPATH"
 _POLL_SECONDS = 0.2
 
 
@@ -31,7 +32,7 @@ def launch(
 ) -> None:
     """Run `python -m module *options` on each rank. Raises what the leader reports."""
     try:
-        message = encode(job, {})
+        message = pickle.dumps(encode(job, {}))  # Wrapped, so that its end can be told.
     except Exception as error:  # Pickling runs the objects' own code.
         raise InputError(
             f"parallel.processes: the recipe cannot be sent to other processes: "
@@ -56,12 +57,13 @@ def launch(
 
 def receive_job() -> Any:
     """For the leader that `launch` started."""
-    job = pickle.load(sys.stdin.buffer)
+    # Ours holds this Python's packages, which would shadow those of a server that we start.
+    os.environ["PYTHONPATH"] = os.environ.pop(_USERS_PATH)
+    job = decode(pickle.load(sys.stdin.buffer), {})
 
     def end_with_the_launcher() -> None:
         os.read(sys.stdin.fileno(), 1)
-        os.killpg(os.getpgid(os.getppid()), signal.SIGTERM)
-        os._exit(1)
+        os._exit(1)  # The other ranks end as they do at any death.
 
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     return job
@@ -83,6 +85,7 @@ def _environment(processes: int, outcome: Path) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        _USERS_PATH: os.environ.get("PYTHONPATH", ""),
         _OUTCOME: str(outcome),
     }
     return defaults | dict(os.environ) | own

@@ -4,7 +4,9 @@ import io
 import pickle
 import sys
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
 
 import cloudpickle
 
@@ -15,18 +17,35 @@ def encode(value: Any, twins: Mapping[int, Any]) -> bytes:
     numbers = {id(twin): number for number, twin in twins.items()}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, item: Any) -> int | None:
-            return numbers.get(id(item))
+        def reducer_override(self, item: Any) -> Any:
+            """Unlike `persistent_id`, it skips numbers and plain containers, so every token."""
+            if id(item) in numbers:
+                return _twin, (numbers[id(item)],)
+            return super().reducer_override(item)
 
-    for name in [name for name in sys.modules if name.startswith(MODULE_PREFIX)]:
-        cloudpickle.register_pickle_by_value(sys.modules[name])  # No other rank has run that file.
-    Pickler(content := io.BytesIO()).dump(value)
+    for module in _user_modules():
+        cloudpickle.register_pickle_by_value(module)  # No other rank has run that file.
+    folders = sorted({str(Path(str(module.__file__)).parent) for module in _user_modules()})
+    pickle.dump(folders, content := io.BytesIO())
+    Pickler(content).dump(value)
     return content.getvalue()
 
 
 def decode(content: bytes, twins: Mapping[int, Any]) -> Any:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return twins[number]
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return twins.__getitem__ if found is _twin else found
 
-    return Unpickler(io.BytesIO(content)).load()
+    stream = io.BytesIO(content)
+    # A user's file may import its neighbours.
+    sys.path += [folder for folder in pickle.load(stream) if folder not in sys.path]
+    return Unpickler(stream).load()
+
+
+def _twin(number: int) -> NoReturn:
+    raise pickle.UnpicklingError(f"only `decode` knows twin {number}")
+
+
+def _user_modules() -> list[ModuleType]:
+    return [sys.modules[name] for name in list(sys.modules) if name.startswith(MODULE_PREFIX)]

@@ -161,17 +161,16 @@ def joined(
 ) -> Iterator[Cluster]:
     """`check` is this process's own, for signals. On the leader, leaving dismisses the others."""
     on_gpu = device in ("auto", "cuda") and torch.cuda.is_available()
-    if on_gpu and place.local_rank >= (present := torch.cuda.device_count()):
-        raise InputError(f"parallel.processes: this host has only {present} GPUs, one for each.")
     if on_gpu:
-        torch.cuda.set_device(place.local_rank)
-    store = find_store(place)
-    # torchrun keeps its store when it restarts a job.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    own, shared = (
-        dist.PrefixStore(f"{part}/{attempt}", store.clone()) for part in ("watch", "groups")
-    )
-    watch = Watch(own, place, timeout, check, report)
+        _take_gpu(place)
+    with _naming_the_address(place):
+        store = find_store(place)
+        # torchrun keeps its store when it restarts a job.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        own, shared = (
+            dist.PrefixStore(f"{part}/{attempt}", store.clone()) for part in ("watch", "groups")
+        )
+        watch = Watch(own, place, timeout, check, report)
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, None, FOREVER, place.size, place.rank, shared)
     cluster = Cluster(place, watch, timeout)
@@ -182,6 +181,29 @@ def joined(
             cluster.dismiss()
         watch.close()
         dist.destroy_process_group()
+
+
+def _take_gpu(place: Placement) -> None:
+    """All of a host's ranks refuse, or else those that have a GPU would wait for the rest."""
+    needed, present = max(place.per_host, place.local_rank + 1), torch.cuda.device_count()
+    if needed > present:
+        raise InputError(
+            f"parallel.processes: {needed} processes run on this host, and torch finds only "
+            f"{present} GPUs. Start fewer, and let each of them see all of the host's GPUs."
+        )
+    torch.cuda.set_device(place.local_rank)
+
+
+@contextmanager
+def _naming_the_address(place: Placement) -> Iterator[None]:
+    try:
+        yield
+    except (dist.DistError, OSError) as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise RankFailure(
+            f"Rank {place.rank} could not meet the others at {address}: {first_line(error)}. All "
+            f"{place.size} must start and reach that host, and the port must be free."
+        ) from None
 
 
 def _decoded_call(message: bytes, twins: Mapping[int, Any]) -> Any:

@@ -17,8 +17,11 @@ from burnish.cluster.placement import Placement
 from burnish.errors import Interrupted, RankFailure
 
 _PERIOD = 0.2
+_FLAGS = ("stop", "break", "verdict")
 # Once a connection has broken, this much silence is enough to tell whose it was.
 _SILENCE_AFTER_A_BREAK = 3.0
+# A longer wait between two looks was a pause of our own, as in a job that was suspended.
+_LONGEST_TURN = 1.0
 _RESUME = "The same command resumes from the last checkpoint."
 
 
@@ -38,12 +41,13 @@ class Watch:
         self._watched = list(range(1, place.size)) if place.rank == 0 else [0]
         self._stopping, self._closed = False, threading.Event()
         self._verdict = ""
-        for key in ("stop", "verdict"):
+        for key in _FLAGS:
             store.compare_set(key, "", "")
         store.set(f"beat/{place.rank}", "0")
         store.set(f"host/{place.rank}", socket.gethostname())
         self._hosts = [name.decode() for name in store.multi_get(self._keys("host"))]
-        self._heard = dict.fromkeys(self._watched, time.monotonic())
+        self._silence = dict.fromkeys(self._watched, 0.0)
+        self._beats: dict[int, bytes] = {}
         self._in_touch = time.monotonic()
         # Two threads, since a call to a store whose host is gone may never return.
         for work in (self._exchange, self._judge):
@@ -69,18 +73,22 @@ class Watch:
 
     def after_a_break(self, cause: str) -> NoReturn:
         """A broken connection is some other rank's doing, if one has gone silent."""
-        self._timeout = min(self._timeout, _SILENCE_AFTER_A_BREAK)
+        self._shorten_timeout()
+        with suppress(RuntimeError):  # Only the leader watches all, and it may not have noticed.
+            self._store.set("break", "yes")
         time.sleep(2 * _SILENCE_AFTER_A_BREAK)
         self.abort(cause)
 
     def close(self) -> None:
         self._closed.set()
 
+    def _shorten_timeout(self) -> None:
+        self._timeout = min(self._timeout, _SILENCE_AFTER_A_BREAK)
+
     def _keys(self, kind: str) -> list[str]:
         return [f"{kind}/{rank}" for rank in self._watched]
 
     def _exchange(self) -> None:
-        last: dict[int, bytes] = {}
         with suppress(RuntimeError):  # The store is gone, which `_judge` will notice.
             while not self._closed.wait(_PERIOD):
                 self._store.add(f"beat/{self._place.rank}", 1)
@@ -88,22 +96,26 @@ class Watch:
                     self._own_check()
                 except Interrupted:
                     self._store.set("stop", "yes")
-                stop, verdict, *beats = self._store.multi_get(
-                    ["stop", "verdict", *self._keys("beat")]
+                stop, broken, verdict, *beats = self._store.multi_get(
+                    [*_FLAGS, *self._keys("beat")]
                 )
                 self._stopping, self._verdict = bool(stop), verdict.decode() or self._verdict
-                self._in_touch, counts = (
-                    time.monotonic(),
-                    dict(zip(self._watched, beats, strict=True)),
-                )
-                self._heard |= {r: self._in_touch for r, n in counts.items() if n != last.get(r)}
-                last = counts
+                if broken:
+                    self._shorten_timeout()
+                self._count_silence(beats)
                 if culprit := self._silent():
                     self._verdict = self._store.compare_set("verdict", "", culprit).decode()
 
+    def _count_silence(self, beats: list[bytes]) -> None:
+        before, self._in_touch = self._in_touch, time.monotonic()
+        turn = min(self._in_touch - before, _LONGEST_TURN)
+        for rank, beat in zip(self._watched, beats, strict=True):
+            self._silence[rank] = self._silence[rank] + turn if beat == self._beats.get(rank) else 0
+            self._beats[rank] = beat
+
     def _silent(self) -> str | None:
         for rank, host in zip(self._watched, self._hosts, strict=True):
-            if self._in_touch - self._heard[rank] > self._timeout:
+            if self._silence[rank] > self._timeout:
                 return f"Rank {rank} (on {host}) has died or frozen."
         return None
 
