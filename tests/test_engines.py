@@ -187,6 +187,7 @@ def test_a_server_that_does_not_suit_the_recipe_is_refused(recipe, vllm, model_f
         (["engine.tensor_parallel=3"], "divides the model's 4 heads"),
         (["sampling.temperature=0.7", "sampling.top_p=0.9"], "sampling.top_p: vLLM reports"),
         (["engine.name=sglang", "sampling.repetition_penalty=1.1"], "after the penalty"),
+        (["engine.name=sglang", "model.lora.rslora=true"], "rslora: SGLang would scale"),
         (["model.lora.dora=true"], "model.lora.dora: a server"),
         (["model.lora.train_tokens=[a]"], "model.lora.train_tokens: a server"),
     ],

@@ -1,18 +1,29 @@
-"""Servers that Burnish starts. The program only relays to a stand-in, so that it starts quickly."""
+"""Servers and ranks that Burnish starts. A server only relays to a stand-in, to start quickly."""
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import burnish
-from burnish.errors import Outage
+from burnish import user_code
+from burnish.cluster import watch
+from burnish.cluster.launching import launch
+from burnish.cluster.messages import decode, encode
+from burnish.cluster.placement import Placement
+from burnish.cluster.ranks import joined
+from burnish.errors import Outage, RankFailure
 from burnish.sampling.remote import guard
 from burnish.training.engine_checks import sleeps
 from burnish.training.launching import device_variables
@@ -138,6 +149,94 @@ def test_gpus_are_numbered_as_for_training_and_shared_ones_sleep(recipe, monkeyp
     settings = ["device=cuda", "engine.name=vllm", "engine.replicas=2", "engine.tensor_parallel=2"]
     shared = burnish.load_recipe(recipe, settings)
     apart = burnish.load_recipe(recipe, [*settings, "engine.devices=[1, 2, 3, 4]"])
-    assert sleeps(shared) and not sleeps(apart)
+    two_hosts = burnish.load_recipe(apart, ["parallel.processes=2"])
+    asleep = [sleeps(SimpleNamespace(recipe=r, per_host=1)) for r in (shared, apart, two_hosts)]
+    assert asleep == [True, False, False]
     assert device_variables(shared, 0) == {"CUDA_VISIBLE_DEVICES": "3,4"}
     assert device_variables(apart, 1) == {"CUDA_VISIBLE_DEVICES": "6,7"}
+
+
+LEADER = """
+import os, pathlib, signal, time
+from burnish.cluster.launching import receive_job
+
+job = receive_job()
+os.kill(os.getppid(), signal.SIGUSR1)  # Slurm sends it to every process of a job.
+time.sleep(1)
+pathlib.Path(job).write_text(os.environ.get("PYTHONPATH", ""))
+"""
+
+
+def test_the_agent_outlasts_sigusr1_and_servers_inherit_only_the_users_path(tmp_path, monkeypatch):
+    (tmp_path / "leader.py").write_text(LEADER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "plugins")
+    launch("leader", tmp_path / "path", 1, [], lambda: None)
+    assert (tmp_path / "path").read_text() == "plugins"
+
+
+def test_every_rank_of_a_host_with_too_few_gpus_refuses_before_it_waits(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    joining = joined(Placement(0, 8, 0, 1), "auto", 60, lambda: None, print)
+    with pytest.raises(burnish.InputError, match=r"8 processes .* only 4 GPUs"), joining:
+        pass
+
+
+def test_a_port_that_is_taken_is_named(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", port := str(taken.getsockname()[1]))
+        joining = joined(Placement(0, 2, 0, 1), "cpu", 60, lambda: None, print)
+        with pytest.raises(RankFailure, match=f"127.0.0.1:{port}"), joining:
+            pass
+
+
+@pytest.fixture
+def watches(monkeypatch):
+    """Of three ranks in this process, and the verdicts that they reach."""
+    store, verdicts = torch.distributed.HashStore(), []
+    monkeypatch.setattr(watch, "_SILENCE_AFTER_A_BREAK", 1.5)
+
+    def report(verdict):
+        verdicts.append(verdict)
+        threading.Event().wait()  # The process would end next.
+
+    def start(rank):
+        return watch.Watch(store, Placement(rank, 3, rank, 1), 60, lambda: None, report)
+
+    with ThreadPoolExecutor(3) as pool:
+        ranks = list(pool.map(start, range(3)))
+    yield ranks, verdicts
+    for own in ranks:
+        own.close()
+
+
+def test_a_break_that_only_a_bystander_sees_names_the_dead_rank(watches):
+    (_, dead, bystander), verdicts = watches
+    dead.close()
+    threading.Thread(target=bystander.after_a_break, args=["Rank 2 failed."], daemon=True).start()
+    eventually(lambda: verdicts)
+    assert str(verdicts[0]).startswith("Rank 1 (on ")
+
+
+def test_a_job_that_was_suspended_blames_nobody(watches, monkeypatch):
+    (_, late, _), verdicts = watches
+    late.close()
+    time.sleep(0.6)
+    later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600, sleep=time.sleep)
+    monkeypatch.setattr(watch, "time", later)
+    time.sleep(1)
+    assert not verdicts
+
+
+def test_a_call_reaches_twins_and_a_users_neighbouring_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "neighbour.py").write_text("def twice(n): return 2 * n")
+    (tmp_path / "loss.py").write_text("from neighbour import twice\ndef loss(n): return twice(n)")
+    own, theirs = object(), object()
+    message = encode((user_code.load(f"{tmp_path}/loss.py:loss", "loss").function, own), {3: own})
+    sys.path.remove(str(tmp_path))
+    del sys.modules["neighbour"]
+    loss, twin = decode(message, {3: theirs})
+    assert loss(2) == 4 and twin is theirs

@@ -33,14 +33,16 @@ def gpus_of(engine: Engine) -> list[int]:
     return engine.devices or list(range(engine.replicas * engine.tensor_parallel))
 
 
-def shares_gpus(recipe: Recipe) -> bool:
-    """Training has the first ones."""
+def shares_gpus(plan: "OnlinePlan") -> bool:
+    """Training has each host's first ones."""
+    recipe = plan.recipe
     starts_on_gpus = recipe.engine.starts_servers and recipe.device == "cuda"
-    return starts_on_gpus and min(gpus_of(recipe.engine)) < recipe.parallel.processes
+    return starts_on_gpus and min(gpus_of(recipe.engine)) < plan.per_host
 
 
-def sleeps(recipe: Recipe) -> bool:
-    return shares_gpus(recipe) if recipe.engine.sleep == "auto" else recipe.engine.sleep
+def sleeps(plan: "OnlinePlan") -> bool:
+    asked = plan.recipe.engine.sleep
+    return shares_gpus(plan) if asked == "auto" else asked
 
 
 def check_engine(plan: "OnlinePlan", only_planning: bool) -> None:
@@ -54,14 +56,14 @@ def check_engine(plan: "OnlinePlan", only_planning: bool) -> None:
 def about_engine(plan: "OnlinePlan") -> Iterator[str]:
     recipe, engine = plan.recipe, plan.recipe.engine
     yield from (f"{fault}." for fault in _missing_here(recipe))
-    if engine.lag and (not engine.is_server or sleeps(recipe)):
+    if engine.lag and (not engine.is_server or sleeps(plan)):
         why = "servers that sleep cannot" if engine.is_server else "the local engine cannot"
         yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
     if (engine.lag or engine.is_server) and plan.method.importance == "none":
         yield "method.importance: with none, nothing corrects for how the sampler's model differs."
     if engine.is_server and recipe.model.quantization == "nf4":
         yield "model.quantization: the server samples from the base as it is stored, not in nf4."
-    if shares_gpus(recipe):
+    if shares_gpus(plan):
         yield (
             "engine: the servers share GPUs with training, and the memory plan leaves them out. "
             "Their engine.memory_share must be free between updates. engine.devices can part them."
@@ -93,6 +95,11 @@ def _unservable(plan: "OnlinePlan") -> Iterator[str]:
     if lora := source.settings.lora:
         for name in lora.changed("dora", "bias", "target_parameters"):
             yield f"model.lora.{name}: a server cannot load such adapters. Remove it, {_OTHERWISE}"
+        if lora.rslora and engine.name == "sglang":
+            yield (
+                "model.lora.rslora: SGLang would scale the adapter by alpha / rank all the same. "
+                "Remove it, and multiply model.lora.alpha by the square root of the rank"
+            )
         rows = source.tokens.untrained if lora.train_tokens == "auto" else lora.train_tokens
         if source.tokens.new or (rows and not source.adapter):
             yield TRAINED_ROWS

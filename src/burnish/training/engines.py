@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from burnish.batch import Episode
 from burnish.errors import InputError
@@ -19,6 +20,9 @@ from burnish.training.lessons import joined
 from burnish.training.plan import OnlinePlan
 from burnish.training.publishing import Publisher
 
+if TYPE_CHECKING:
+    from burnish.cluster.ranks import Cluster
+
 Check = Callable[[], None]
 
 _TRIAL_TOKENS = 16
@@ -30,24 +34,30 @@ _OPEN_FILES = 2**16
 
 @contextmanager
 def open_engine(
-    plan: OnlinePlan, learner: Learner, slots: int, check: Check
+    plan: OnlinePlan, learner: Learner, slots: int, check: Check, cluster: "Cluster | None" = None
 ) -> Iterator["ServerSampler"]:
     """Servers are started, or first called, when they are first needed, and stopped on leaving."""
     with ExitStack() as closing:
-        yield ServerSampler(plan, learner, slots, check, closing)
+        yield ServerSampler(plan, learner, slots, check, closing, cluster)
 
 
 class ServerSampler:
     def __init__(
-        self, plan: OnlinePlan, learner: Learner, slots: int, check: Check, closing: ExitStack
+        self,
+        plan: OnlinePlan,
+        learner: Learner,
+        slots: int,
+        check: Check,
+        closing: ExitStack,
+        cluster: "Cluster | None",
     ) -> None:
         self._plan, self._learner, self._check, self._closing = plan, learner, check, closing
         self._engine = engine = plan.recipe.engine
         self._limits = Limits(slots, engine.timeout, engine.max_wait)
         self._publisher = Publisher(plan, learner)
         self._fleet: Fleet | None = None
-        self._checked = False
-        self.sleeps = sleeps(plan.recipe)
+        self._cluster, self._checked = cluster, False
+        self.sleeps = sleeps(plan)
         closing.callback(self._publisher.clear)
 
     @contextmanager
@@ -64,8 +74,8 @@ class ServerSampler:
         in its sleep, or that the learner has gone back to its best checkpoint.
         """
         weights = self._publisher.publish(weight_version, copy)
-        if self.sleeps and self._plan.recipe.device == "cuda":
-            release_memory()  # What torch keeps for reuse is what the servers wake into.
+        if self.sleeps:
+            self._make_room()
         self._fleet = fleet = self._fleet or self._connect(weights)
         fleet.load(weights, wake=self.sleeps)
         if not (self._checked or copy):
@@ -84,6 +94,13 @@ class ServerSampler:
 
     def keep_last_weights(self, folder: Path) -> None:
         self._publisher.keep_last(folder)
+
+    def _make_room(self) -> None:
+        """What torch keeps for reuse, on each rank's GPU, is what the servers wake into."""
+        if self._cluster:
+            self._cluster.run(release_memory)
+        else:
+            release_memory()
 
     def _connect(self, weights: Weights) -> Fleet:
         _allow_many_connections()

@@ -53,7 +53,7 @@ def device_variables(recipe: Recipe, replica: int) -> dict[str, str]:
 
 def _launch(plan: OnlinePlan, weights: Weights, slots: int) -> Launch:
     recipe, source, engine = plan.recipe, plan.source, plan.recipe.engine
-    usual = _SHARE_BESIDE_TRAINING if shares_gpus(recipe) else _SHARE_ALONE
+    usual = _SHARE_BESIDE_TRAINING if shares_gpus(plan) else _SHARE_ALONE
     share = usual if engine.memory_share == "auto" else engine.memory_share
     context = context_needed(plan) + _SPARE_POSITIONS
     return Launch(
@@ -66,7 +66,7 @@ def _launch(plan: OnlinePlan, weights: Weights, slots: int) -> Launch:
         tensor_parallel=engine.tensor_parallel,
         memory_share=share if recipe.device == "cuda" else None,
         lora_rank=lora.rank if (lora := source.settings.lora) else None,
-        sleeps=sleeps(recipe),
+        sleeps=sleeps(plan),
         trust_remote_code=recipe.model.trust_remote_code,
         sampling=plan.sampling,
     )
