@@ -164,7 +164,7 @@ def joined(
     if on_gpu:
         _take_gpu(place)
     with _naming_the_address(place):
-        store = find_store(place)
+        store: Any = find_store(place)  # Its stubs lack `clone`.
         # torchrun keeps its store when it restarts a job.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         own, shared = (
