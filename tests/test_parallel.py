@@ -69,6 +69,7 @@ ZERO, PARKING = "strategy: deepspeed, stage", "offload_while_sampling: [referenc
 STRATEGIES = {
     "full": ("{}", list(CASES)),
     "gradients": ("{shard: gradients, cpu_offload: true}", ["sft", "grpo"]),
+    "half": ("{reduce_dtype: bf16}", ["bf16"]),
     "none": ("{shard: none}", ["sft", "dpo", "ppo", "images", "bf16"]),
     "ulysses": ("{sequence: 2}", [*MAIN, "odd-heads", "experts"]),
     "ulysses-whole": ("{sequence: 2, shard: none}", ["grpo"]),

@@ -20,8 +20,10 @@ from burnish.errors import BurnishError, InputError, RankFailure, first_line
 
 T = TypeVar("T")
 
-# A collective may wait for as long as the leader scores or saves. The watch tells that from death.
-FOREVER = timedelta(days=7)
+# Ranks wait for a call for as long as the leader scores or saves. The watch tells that from death.
+_FOREVER = timedelta(days=7)
+STUCK = timedelta(minutes=30)
+"""For tensors exchanged inside a call. A rank on a hung device still gives signs of life."""
 
 
 class Cluster:
@@ -29,7 +31,7 @@ class Cluster:
         self.place, self.check = place, watch.check
         self._watch, self._timeout = watch, timedelta(seconds=timeout)
         # Groups of their own, so that a rank that has failed cannot be mistaken for another call.
-        self._control, self._ends = (dist.new_group(timeout=FOREVER, backend="gloo") for _ in "ab")
+        self._control, self._ends = (dist.new_group(timeout=_FOREVER, backend="gloo") for _ in "ab")
         self._twins: dict[int, Any] = {}
         self._numbers = count()
         self._register(self)
@@ -172,7 +174,7 @@ def joined(
         )
         watch = Watch(own, place, timeout, check, report)
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, None, FOREVER, place.size, place.rank, shared)
+    dist.init_process_group(backend, None, STUCK, place.size, place.rank, shared)
     cluster = Cluster(place, watch, timeout)
     try:
         yield cluster

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.batch import Episode
-from burnish.cluster.ranks import FOREVER, Cluster
+from burnish.cluster.ranks import STUCK, Cluster
 from burnish.model.sequence import SequenceGroup
 from burnish.recipe.parallel import Parallel
 
@@ -52,4 +52,4 @@ class Grid:
 
 
 def _own_group(rows: Tensor) -> Any:
-    return dist.new_subgroups_by_enumeration(rows.tolist(), FOREVER)[0]
+    return dist.new_subgroups_by_enumeration(rows.tolist(), STUCK)[0]

@@ -27,7 +27,6 @@ from burnish.model.head import Loss
 from burnish.model.loading import load_weights
 from burnish.model.process import release_memory, seeded
 from burnish.model.saving import save_policy
-from burnish.model.unwrapping import never_wrapped
 from burnish.objectives import Objective, needs_of
 from burnish.recipe.schema import Optimizer
 from burnish.seeds import derive_seed
@@ -340,5 +339,4 @@ def save_if_finite(policy: Policy, source: ModelSource, folder: Path) -> None:
     trained = (p.detach() for p in policy.parameters() if p.requires_grad)
     if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
         raise NonFiniteError("The weights are no longer finite.")
-    with never_wrapped():
-        save_policy(policy, source, folder)
+    save_policy(policy, source, folder)

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from burnish.model.policy import Policy
 from burnish.model.source import BASE_FILE, ModelSource
+from burnish.model.unwrapping import never_wrapped
 
 
 def save_policy(policy: Policy, source: ModelSource, folder: Path) -> None:
@@ -39,7 +40,8 @@ def save_whole(model: Any, dtype: torch.dtype, source: ModelSource, folder: Path
     generation = getattr(model, "generation_config", None)
     model.generation_config = GenerationConfig()
     try:
-        model.save_pretrained(folder)
+        with never_wrapped():
+            model.save_pretrained(folder)
     finally:
         model.generation_config = generation
     save_description(model, dtype, source, folder)

@@ -59,7 +59,7 @@ class Assembly:
             critic = Critic(plan, start, self._learner(own), self._check)
         assessor = Assessor(plan, learner, self._check, critic, self._teacher(plan))
         if plan.recipe.engine.is_server:
-            engine = open_engine(plan, learner, self._sizes[SLOTS], self._check)
+            engine = open_engine(plan, learner, self._sizes[SLOTS], self._check, self._cluster)
             return OnlineTrainer(assessor, self._servers.enter_context(engine))
         self._own_sampler = self._sampler(learner, self._sizes[SLOTS], self._sizes[MICRO_BATCH])
         return OnlineTrainer(assessor, _AfterParking(self._own_sampler, learner))

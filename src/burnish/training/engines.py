@@ -82,6 +82,7 @@ class ServerSampler:
             self._check_reporting(fleet, weights)
             self._check_model(fleet, weights)
             self._checked = True
+            self._learner.park()  # The check brought its weights back.
 
         def sample(requests: Sequence[Request], settings: SamplingSettings) -> list[list[Response]]:
             if any(request.images for request in requests):

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 # Half a unit in the last place of a bf16 weight of ordinary size, about 0.03.
 _SMALLEST_BF16_STEP = 6e-5
+_FOR_SEVERAL = ["shard", "group", "reduce_dtype", "cpu_offload", "timeout"]
+_FOR_CUDA = ["cpu_offload", "adam_offload", "overlap", "offload_while_sampling"]
 _CLIPS = ["clip_low", "clip_high", "clip_dual"]
 
 
@@ -150,10 +152,12 @@ def _about_numerics(plan: Plan) -> Iterator[str]:
 def _without_effect(plan: Plan) -> Iterator[str]:
     """Not errors, so that one recipe serves every device and every arm of a comparison."""
     recipe = plan.recipe
+    alone, sharded = recipe.parallel.processes == 1, recipe.parallel.sharers(plan.per_host) > 1
     conditions = [
         (recipe.device == "cuda", "on CUDA", "train", ["tf32"]),
-        (recipe.parallel.processes > 1, "with several processes", "parallel", []),
-        (recipe.device == "cuda", "on CUDA", "parallel", ["cpu_offload"]),
+        (not alone, "with several processes", "parallel", _FOR_SEVERAL),
+        (alone or sharded, "on shards", "parallel", ["reduce_dtype", "cpu_offload"]),
+        (recipe.device == "cuda", "on CUDA", "parallel", _FOR_CUDA),
         (recipe.optimizer.weight_decay > 0, "with weight decay", "optimizer", ["no_decay"]),
         (recipe.sampling.temperature > 0, "above temperature 0", "sampling", ["top_p", "top_k"]),
     ]

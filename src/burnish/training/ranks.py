@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Callable
 
 from burnish.cluster.launching import launch, receive_job, report_outcome
@@ -31,6 +32,8 @@ def _take_part(
     """Only the leader needs the recipe, and only it raises what goes wrong."""
     from burnish.cluster.ranks import joined
 
+    # It is about changing the policy's outputs in place, which nothing does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     with joined(place, device, timeout, check, _report) as cluster:
         if recipe is None:
             logging.getLogger("burnish").setLevel(logging.ERROR)  # The leader says it all once.
