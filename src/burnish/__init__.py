@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Any
 from burnish.errors import BurnishError, InputError, Interrupted, TrainingError
 
 if TYPE_CHECKING:
+    from burnish.analysis.reports import report
+    from burnish.analysis.studies import StudyResult, study
+    from burnish.analysis.weights import WeightDiff, diff
+    from burnish.evaluation.api import Evaluation, evaluate
     from burnish.evaluation.conversation import Conversation
     from burnish.recipe import Recipe, load_recipe
+    from burnish.rewards.grading import grade
     from burnish.runs.export import ExportResult, export
     from burnish.training import PlanReport, RunResult
     from burnish.training.api import plan, train
@@ -15,22 +20,35 @@ if TYPE_CHECKING:
 __all__ = [
     "BurnishError",
     "Conversation",
+    "Evaluation",
     "ExportResult",
     "InputError",
     "Interrupted",
     "PlanReport",
     "Recipe",
     "RunResult",
+    "StudyResult",
     "TrainingError",
+    "WeightDiff",
+    "diff",
+    "evaluate",
     "export",
+    "grade",
     "load_recipe",
     "plan",
+    "report",
+    "study",
     "train",
 ]
 
 _HOMES = {
+    "analysis.reports": ("report",),
+    "analysis.studies": ("StudyResult", "study"),
+    "analysis.weights": ("WeightDiff", "diff"),
+    "evaluation.api": ("Evaluation", "evaluate"),
     "evaluation.conversation": ("Conversation",),
     "recipe": ("Recipe", "load_recipe"),
+    "rewards.grading": ("grade",),
     "runs.export": ("ExportResult", "export"),
     "training": ("PlanReport", "RunResult"),
     "training.api": ("plan", "train"),

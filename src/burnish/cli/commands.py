@@ -3,14 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 import burnish
+from burnish.cli import analysing, evaluating, grading, studying
+from burnish.cli.common import AsJson, Overrides, TrustRemoteCode, working
 
 app = typer.Typer(
     add_completion=False,
@@ -21,13 +21,6 @@ app = typer.Typer(
 
 RecipeArgument = Annotated[
     str, typer.Argument(help="A YAML or JSON file, or a bundled recipe such as quickstart.")
-]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change, like train.steps=100."),
-]
-TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Allow the model's own Python code to run.")
 ]
 
 
@@ -51,7 +44,7 @@ def _burnish(
 @app.command()
 def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
     """Train a recipe. The same command again resumes it."""
-    with _working("Stopped. The same command resumes from the last checkpoint."):
+    with working("Stopped. The same command resumes from the last checkpoint."):
         checked = burnish.load_recipe(recipe, overrides or ())
         result = burnish.train(checked)
     if result.metrics or checked.parallel.processes == 1:  # Of several ranks, only the first.
@@ -63,10 +56,10 @@ def plan(
     recipe: RecipeArgument,
     overrides: Overrides = None,
     samples: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check a recipe and its data, show what is trained on, and predict memory."""
-    with _working():
+    with working():
         checked = burnish.load_recipe(recipe, overrides or ())
         report = burnish.plan(checked, samples=samples)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -92,7 +85,7 @@ def export(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write a run's model to share or serve, with a model card, and check it."""
-    with _working():
+    with working():
         result = burnish.export(
             run,
             to,
@@ -126,7 +119,7 @@ def chat(
     from burnish.console import Notices
 
     answers = sys.stdout
-    with _working(), Notices() as notices:
+    with working(), Notices() as notices:
         conversation = burnish.Conversation(
             model,
             system=system,
@@ -142,19 +135,8 @@ def chat(
         converse(conversation, answers, notices.console)
 
 
-@contextmanager
-def _working(if_stopped: str = "Stopped.") -> Iterator[None]:
-    """Keep standard output for results, whatever libraries and rewards print; explain failures."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except burnish.BurnishError as error:
-        label = "" if isinstance(error, burnish.Interrupted) else "Error: "
-        print(f"{label}{error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
-    except KeyboardInterrupt:
-        print(if_stopped, file=sys.stderr)
-        raise typer.Exit(burnish.Interrupted.exit_status) from None
+for _group in (evaluating, grading, analysing, studying):
+    app.add_typer(_group.app)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""What training changed: differences of weights, studies and reports."""

@@ -1,0 +1,5 @@
+"""`burnish diff` and `burnish report`."""
+
+import typer
+
+app = typer.Typer()

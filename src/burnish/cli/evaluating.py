@@ -1,0 +1,5 @@
+"""`burnish eval`."""
+
+import typer
+
+app = typer.Typer()

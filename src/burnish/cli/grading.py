@@ -1,0 +1,5 @@
+"""`burnish grade`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`burnish study`."""
+
+import typer
+
+app = typer.Typer()
