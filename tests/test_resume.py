@@ -311,3 +311,16 @@ def test_running_out_of_memory_saves_and_says_what_to_change(recipe):
         with pytest.raises(burnish.TrainingError, match="micro_batch_tokens"):
             burnish.train(recipe)
     assert os.listdir("run/checkpoints") == ["step-2"]
+
+
+def test_named_steps_keep_their_weights_but_not_their_optimizer(recipe):
+    burnish.train(recipe, ["train.keep_steps=[1, 3]", "train.keep_checkpoints=1"])
+    burnish.train(recipe, ["train.steps=3", "output=shorter"])
+    assert sorted(os.listdir("run/checkpoints")) == ["step-1", "step-3", "step-4"]
+    assert [path.parent.name for path in Path("run").rglob("optimizer.*")] == ["step-4"]
+    kept = Path("run/checkpoints/step-3")
+    weights = "model.safetensors"
+    assert (kept / weights).read_bytes() == Path("shorter/model", weights).read_bytes()
+    burnish.train(recipe, [f"model.name={kept}", "train.steps=1", "output=onward"])
+    with pytest.raises(InputError, match="has 4 steps, so none is step 5"):
+        burnish.train(recipe, ["train.keep_steps=5", "output=late"])

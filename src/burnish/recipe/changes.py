@@ -24,6 +24,7 @@ _FREE = (
     "tracking",
     "train.gradient_checkpointing",
     "train.keep_checkpoints",
+    "train.keep_steps",
     "train.max_memory",
     "train.micro_batch_tokens",
     "train.save_every",

@@ -101,6 +101,8 @@ class Train(Section):
     """Also save after a step if this many minutes have passed since the last checkpoint."""
     keep_checkpoints: Count | Literal["all"] = 2
     """How many of the newest checkpoints stay."""
+    keep_steps: OneOrMore[Count] = []
+    """Also save after these steps, and keep their weights when newer checkpoints replace them."""
     gradient_checkpointing: bool | Auto = "auto"
     """Recompute each layer in the backward pass; auto does so if the run needs that to fit."""
     max_memory: Annotated[ByteSize, Field(ge=2**20)] | None = None

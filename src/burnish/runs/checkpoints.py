@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,7 @@ class Checkpoints:
         write: Callable[[Path], Mapping[str, Any]],
         keep: int | None,
         best: int | None,
+        named: Collection[int] = (),
     ) -> None:
         """`write` fills a folder and returns its named states. Older ones go only afterwards."""
         with replacing(self.path(step)) as draft:
@@ -62,7 +63,15 @@ class Checkpoints:
             state["checksum"] = _state_checksum(state)
             (draft / _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
         for old in set(self.steps()[:-keep] if keep else []) - {best}:
-            remove_folder(self.path(old))
+            if old in named:
+                self.drop_optimizer(old)
+            else:
+                remove_folder(self.path(old))
+
+    def drop_optimizer(self, step: int) -> None:
+        """What remains is a model, from which the run can no longer resume."""
+        for path in self.path(step).glob("optimizer.*"):
+            path.unlink()
 
     def is_intact(self, step: int) -> bool:
         try:

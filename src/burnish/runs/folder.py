@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -85,11 +85,12 @@ class RunFolder:
         write: Callable[[Path], Mapping[str, Any]],
         keep: int | None,
         best: int | None = None,
+        named: Collection[int] = (),
     ) -> None:
         # A checkpoint must never be ahead of the records that lead up to it.
         self.metrics.sync()
         self.samples.sync()
-        self.checkpoints.save(step, write, keep, best)
+        self.checkpoints.save(step, write, keep, best, named)
 
     def save_model(self, write: Callable[[Path], None]) -> None:
         with replacing(self.model) as draft:

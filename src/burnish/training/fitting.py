@@ -115,13 +115,15 @@ class Fitter:
     def disk_bytes(self) -> int:
         """The most that checkpoints and the result take: an old one goes only after a new one."""
         train, saved = self.plan.recipe.train, self.footprint.saved_model
-        written = math.ceil(self.plan.steps / train.save_every)
+        named = sum(step < self.plan.steps for step in set(train.keep_steps))
+        written = math.ceil(self.plan.steps / train.save_every) + named
         if self.plan.recipe.eval.best:
             written += self.plan.steps // (self.plan.eval_every or self.plan.steps)
         kept = written if train.keep_checkpoints == "all" else train.keep_checkpoints + 1
         kept = min(written, kept + bool(self.plan.recipe.eval.best))
         trained = filter(None, (self.footprint, self.critic))
-        return kept * sum(own.saved_model + 8 * own.anatomy.trainable for own in trained) + saved
+        whole = sum(own.saved_model + 8 * own.anatomy.trainable for own in trained)
+        return kept * whole + (1 + min(named, written - kept)) * saved
 
     def traffic_bytes(self, fit: Fit) -> int:
         """The most that one rank sends in a step, for the updates of the policy and any critic."""

@@ -78,7 +78,8 @@ class Loop:
                 self._settings.save_minutes or math.inf
             )
             is_best = self._selection.best_step == self._at.step
-            if is_best or (due and not self._at.skipped_in_a_row):
+            is_named = self._at.step in self._settings.keep_steps
+            if is_best or is_named or (due and not self._at.skipped_in_a_row):
                 self._save_checkpoint()
         self._save_checkpoint()
         self._finish()
@@ -225,7 +226,8 @@ class Loop:
             return {"position": asdict(self._at), **self._trainer.save(folder)}
 
         keep, best = self._settings.keep_checkpoints, self._selection.best_step
-        self._folder.save_checkpoint(self._at.step, write, None if keep == "all" else keep, best)
+        newest = None if keep == "all" else keep
+        self._folder.save_checkpoint(self._at.step, write, newest, best, self._settings.keep_steps)
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
         self._trackers.checkpointed()
 

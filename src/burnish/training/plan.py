@@ -134,6 +134,8 @@ def make_plan(
     data = _load_data(recipe, source, rewards, check)
     showcase_requests(recipe, source)  # So that a faulty prompt is found now, not after training.
     steps = recipe.train.steps or _steps_in(recipe.train.epochs or 1, recipe, data)
+    if (late := max(recipe.train.keep_steps, default=0)) > steps:
+        raise InputError(f"train.keep_steps: the run has {steps} steps, so none is step {late}.")
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
     resolved = {
         "model": source.settings,
