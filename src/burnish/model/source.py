@@ -108,16 +108,15 @@ def open_model(
     base = locate(settings.name, commit or settings.revision, _MODEL_MARKERS, "model.name")
     if settings.revision and not base.commit:
         raise InputError("model.revision: only a Hub model has revisions. Remove it.")
-    adapter, stored, trained_on = None, {}, {}
+    adapter, stored = None, {}
+    trained_on: dict[str, Any] = {}
     with reading_model(settings.name):
         if base.marker.name == _ADAPTER_MARKER:
             adapter, stored = base, json.loads(base.marker.read_bytes())
-            name, revision = stored.get("base_model_name_or_path") or "", stored.get("revision")
-            base = locate(name, revision, _MODEL_MARKERS[:1], f"the base model of {adapter.name}")
-            trained_on = _trained_on(adapter, base)
+            base, trained_on = base_of(adapter)
             settings = _on_its_own_base(settings, trained_on)
         config = load_config(base, settings.config, settings.trust_remote_code)
-    stores_mxfp4 = _take_mxfp4(config)
+    stores_mxfp4 = take_mxfp4(config)
     _check_trainable(config, settings)
     scalar = _choose_head(config, stored, scalar, settings.name)
     places = [place for place in (adapter, base) if place]
@@ -154,16 +153,20 @@ def open_trained(
     return replace(source, settings=source.settings.model_copy(update={"quantization": "mxfp4"}))
 
 
-def _trained_on(adapter: Location, base: Location) -> dict[str, Any]:
+def base_of(adapter: Location, base: Location | None = None) -> tuple[Location, dict[str, Any]]:
+    """An adapter's base, unless that is given, and what the adapter's `BASE_FILE` says of it."""
+    stored = json.loads(adapter.marker.read_bytes())
+    name, revision = stored.get("base_model_name_or_path") or "", stored.get("revision")
+    base = base or locate(name, revision, _MODEL_MARKERS[:1], f"the base model of {adapter.name}")
     if (path := adapter.file(BASE_FILE)) is None:
-        return {}
+        return base, {}
     trained_on = json.loads(path.read_bytes())
     if trained_on["fingerprint"] != base.fingerprint():
         raise InputError(
             f"model.name: {base.name} has changed since the adapter {adapter.name} was trained "
             "on it. Restore it."
         )
-    return trained_on
+    return base, trained_on
 
 
 def _on_its_own_base(settings: Model, trained_on: Mapping[str, Any]) -> Model:
@@ -173,7 +176,7 @@ def _on_its_own_base(settings: Model, trained_on: Mapping[str, Any]) -> Model:
     return settings.model_copy(update=own)
 
 
-def _take_mxfp4(config: Any) -> bool:
+def take_mxfp4(config: Any) -> bool:
     """Burnish reads such weights itself, so transformers must not see that they are quantised."""
     found = (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
     if found := found and config.model_type == "gpt_oss":
@@ -248,7 +251,7 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any], tokenizer: Any) -> Lora:
     if stored.get("peft_type") != "LORA":
         raise InputError(f"model.name: this is a {stored.get('peft_type')} adapter, not LoRA.")
     own = {name: stored.get(key, getattr(Lora(), name)) for name, key in _PEFT_NAMES.items()}
-    rows = tokenizer.convert_ids_to_tokens(sorted(_trained_rows(stored)))
+    rows = tokenizer.convert_ids_to_tokens(sorted(trained_rows(stored)))
     has_rows = lora.train_tokens == "auto" or {*lora.train_tokens} <= {*rows}
     for name, value in (own if has_rows else own | {"train_tokens": rows}).items():
         if name in lora.model_fields_set and getattr(lora, name) not in (None, value):
@@ -270,7 +273,7 @@ def _resolve_lora(lora: Lora, stored: dict[str, Any], tokenizer: Any) -> Lora:
     return lora.model_copy(update=own)
 
 
-def _trained_rows(adapter: Mapping[str, Any]) -> set[int]:
+def trained_rows(adapter: Mapping[str, Any]) -> set[int]:
     indices = adapter.get("trainable_token_indices") or []
     return {
         i for part in (indices.values() if isinstance(indices, dict) else [indices]) for i in part
@@ -279,7 +282,7 @@ def _trained_rows(adapter: Mapping[str, Any]) -> set[int]:
 
 def _with_rows(tokens: Tokens, config: Any, adapter: Mapping[str, Any]) -> tuple[Tokens, int]:
     """The tokens that are new to a stored adapter too, and the size of vocabulary that all need."""
-    own = _trained_rows(adapter)
+    own = trained_rows(adapter)
     if adapter and tokens.new - own:
         raise InputError(
             "model.chat_template: it has tokens that the adapter and its base do not know. Merge "

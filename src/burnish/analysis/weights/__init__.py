@@ -1,0 +1,7 @@
+"""How the weights moved: sparsity, norms, overlap between runs, and KL to the base."""
+
+from burnish.analysis.weights.api import diff, overlap
+from burnish.analysis.weights.overlaps import Overlap
+from burnish.analysis.weights.result import WeightDiff
+
+__all__ = ["Overlap", "WeightDiff", "diff", "overlap"]

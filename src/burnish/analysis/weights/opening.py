@@ -1,0 +1,147 @@
+"""From a name to a model's weights, none of which is read until it is asked for."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.analysis.weights.merging import check_mergeable, merged_readers
+from burnish.analysis.weights.stored import Reader, stored_readers
+from burnish.errors import InputError
+from burnish.model.classes import model_class
+from burnish.model.configuring import load_config
+from burnish.model.locating import Location, locate, reading_model
+from burnish.model.source import BASE_FILE, base_of, take_mxfp4, trained_rows
+from burnish.runs import check_starting_point
+
+_ADAPTER_MARKER = "adapter_config.json"
+_EXACT_TYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Weights:
+    name: str
+    place: Location
+    model_type: str
+    readers: Mapping[str, Reader]
+    """In the model's own order."""
+    shapes: Mapping[str, torch.Size]
+    tied: Mapping[str, str]
+    """Weights that the config ties, each to the first of its kind."""
+    by_token: frozenset[str]
+    """Those with a row for each token."""
+    head: frozenset[str]
+    notes: list[str]
+
+    def read(self, name: str) -> Tensor:
+        with about(self.name):
+            value = self.readers[name]()
+        if value.dtype not in _EXACT_TYPES:
+            raise InputError(_quantised(self.name))
+        shape, own = self.shapes[name], value.shape
+        if own != shape and (name not in self.by_token or own[1:] != shape[1:]):
+            raise InputError(
+                f"{self.name}: {name} is stored as {list(own)}, but its config calls for "
+                f"{list(shape)}. Restore its files."
+            )
+        return value
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Report a model's faults without the recipe's key, since no recipe named this model."""
+    try:
+        with reading_model(name):
+            yield
+    except InputError as error:
+        message = str(error).replace("set model.trust_remote_code=true", "add --trust-remote-code")
+        raise InputError(message.removeprefix("model.name: ")) from None
+
+
+def open_weights(name: str, trust_remote_code: bool, beside: Weights | None = None) -> Weights:
+    """`beside` serves as an adapter's base if it is the very model that the adapter is for."""
+    with about(name):
+        check_starting_point(Path(name).expanduser())
+        place = base = locate(name, None, ("config.json", _ADAPTER_MARKER), "model.name")
+        adapter: dict[str, Any] = {}
+        trained_on: dict[str, Any] = {}
+        if place.marker.name == _ADAPTER_MARKER:
+            adapter = json.loads(place.marker.read_bytes())
+            base, trained_on = base_of(place, _if_its_base(beside, place))
+            check_mergeable(name, adapter, bool(trained_on.get("quantization")))
+        config = load_config(base, trained_on.get("config", {}), trust_remote_code)
+        if not take_mxfp4(config) and getattr(config, "quantization_config", None):
+            raise InputError(_quantised(name))
+        notes = [_QLORA_NOTE.format(name)] if trained_on.get("quantization") else []
+        return _weights(name, place, base, _skeleton(config, adapter, trust_remote_code), notes)
+
+
+_QLORA_NOTE = (
+    "{} was trained on a quantised copy of its base. Its update is added to the unquantised "
+    "weights, so the rounding of quantisation does not count as a change."
+)
+
+
+def _quantised(name: str) -> str:
+    return (
+        f"{name} is quantised, and its rounding would count as change. "
+        "Give the weights from before quantisation."
+    )
+
+
+def _if_its_base(candidate: Weights | None, adapter: Location) -> Location | None:
+    with suppress(KeyError):
+        if candidate and (path := adapter.file(BASE_FILE)):
+            same = json.loads(path.read_bytes())["fingerprint"] == candidate.place.fingerprint()
+            return candidate.place if same else None
+    return None
+
+
+def _skeleton(config: Any, adapter: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    scalar = any("SequenceClassification" in kind for kind in config.architectures or ())
+    if adapter.get("task_type") == "SEQ_CLS" and not scalar:
+        scalar, config.num_labels = True, 1
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, max(trained_rows(adapter), default=0) + 1)
+    with torch.device("meta"):
+        kind = model_class(config, scalar)
+        return kind.from_config(config, trust_remote_code=trust_remote_code).float()
+
+
+def _weights(name: str, place: Location, base: Location, model: Any, notes: list[str]) -> Weights:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    first = {id(parameter): key for key, parameter in model.named_parameters()}
+    tied = {key: first[id(p)] for key, p in parameters.items() if key != first[id(p)]}
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings() or getattr(model, "score", None)
+    by_token, in_head = _names_in(model, embedding, head), _names_in(model, head)
+    readers, unused = stored_readers(base, model)
+    for alias, original in tied.items():  # The files may hold either of the two, or both.
+        if stored := readers.get(original) or readers.get(alias):
+            readers = {alias: stored, original: stored} | readers
+    if place is not base:
+        readers = merged_readers(place, model, readers)
+    if absent := [key for key in parameters if key not in readers and key not in in_head]:
+        raise InputError(
+            f"{base.name} lacks {len(absent)} of the weights that its config calls for, such as "
+            f"{absent[0]}. Restore its files."
+        )
+    if unused:
+        notes.append(
+            f"{base.name} stores {len(unused)} tensors that are not weights of the model, such as "
+            f"{unused[0]}. They are left out."
+        )
+    ordered = {key: readers[key] for key in parameters if key in readers}
+    shapes = {key: parameter.shape for key, parameter in parameters.items()}
+    kind = model.config.model_type
+    return Weights(name, place, kind, ordered, shapes, tied, by_token, in_head, notes)
+
+
+def _names_in(model: Any, *modules: Any) -> frozenset[str]:
+    own = ((name, module) for name, module in model.named_modules() if module in modules)
+    return frozenset(key for name, module in own for key, _ in module.named_parameters(name))

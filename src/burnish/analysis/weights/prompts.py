@@ -1,0 +1,83 @@
+"""The prompts on whose responses KL is measured: from a file, or from the data of a run."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from burnish.batch.images import located
+from burnish.data import Encoded, Encoder, Part, load_examples, load_problems
+from burnish.errors import InputError
+from burnish.model import ModelSource
+from burnish.recipe.data import Data, Role, Rows, Source
+from burnish.recipe.methods import Sft
+from burnish.runs.outcome import find_run
+from burnish.sampling import Request
+from burnish.seeds import derive_seed
+
+Prompts = str | PathLike[str] | Sequence[str]
+
+_OFFLINE = ("sft", "dpo", "reward")
+_DOCUMENT_OPENING = 32
+
+
+def choose_requests(
+    prompts: Prompts | None, tuned: str, source: ModelSource, room: int, count: int, seed: int
+) -> list[Request]:
+    """A seeded choice of held-out rows, or else of training rows. `room` is the longest prompt."""
+    encoder = Encoder.of(source, source.tokens.prompting.system_prompt)
+    if prompts is None:
+        parts = _of_run(tuned, encoder, room)
+    else:
+        try:
+            parts = _given(prompts, encoder, room)
+        except InputError as error:
+            cause = str(error).removeprefix("data.train: ").split(". To skip such rows")[0]
+            raise InputError(f"prompts: {cause.split('. Set data.')[0].rstrip('.')}.") from None
+    part = parts.get("eval") or parts["train"]
+    chosen = random.Random(seed).sample(range(len(part)), min(count, len(part)))
+    return [_request(part[row], derive_seed(seed, "kl", row)) for row in chosen]
+
+
+def _given(prompts: Prompts, encoder: Encoder, room: int) -> dict[Role, Part[Any]]:
+    if not isinstance(prompts, str | PathLike):
+        return load_problems(Data(train=Rows([{"prompt": p} for p in prompts])), encoder, room)
+    data = Data(train=Source(path=fspath(prompts)))
+    try:
+        return load_problems(data, encoder, room)
+    except InputError:
+        with suppress(InputError):  # Rows for fine-tuning have prompts too, in other forms.
+            return _examples(data, encoder, room)
+        raise
+
+
+def _of_run(tuned: str, encoder: Encoder, room: int) -> dict[Role, Part[Any]]:
+    if (run := find_run(Path(tuned).expanduser())) is None:
+        raise InputError(f"kl: {tuned} is not part of a run, so it has no data. Give --prompts.")
+    recipe = run.manifest["recipe"]
+    load = _examples if recipe["method"]["name"] in _OFFLINE else load_problems
+    try:
+        return load(Data.model_validate(recipe["data"]), encoder, room)
+    except InputError as error:
+        raise InputError(
+            f"kl: the data of {run.path} cannot be read from here. Give --prompts. ({error})"
+        ) from None
+
+
+def _examples(data: Data, encoder: Encoder, room: int) -> dict[Role, Part[Any]]:
+    return load_examples(
+        data.model_copy(update={"truncate": "token"}), Sft(name="sft"), encoder, room
+    )
+
+
+def _request(row: Any, seed: int) -> Request:
+    if not isinstance(row, Encoded):
+        return Request(row.tokens, (seed,), row.images)
+    sequence = row.sequences[0]
+    length = sequence.targets[0]
+    if length == 1:  # A document is all reply, so its opening serves.
+        length = max(1, min(_DOCUMENT_OPENING, len(sequence.tokens) // 2))
+    opening = sequence.tokens[:length]
+    return Request(opening, (seed,), tuple(image for image, _ in located(opening, sequence.images)))
