@@ -13,6 +13,7 @@ from burnish.data.sources import find_origin
 from burnish.errors import InputError
 from burnish.recipe.data import Source
 from burnish.rewards import Attempt, Context, Rewards
+from burnish.rewards.graders import Equivalence, final_answer
 
 CITIES = ["Rome", "Paris", "St. Louis", "Oslo"]
 
@@ -129,6 +130,44 @@ def test_format_takes_a_pattern_and_a_think_block_that_the_template_opened():
     assert [grade(item, text) for text in ("a\n#### 4\n", "#### 4 apples")] == [1, 0]
     tokenizer = SimpleNamespace(decode=lambda *_, **__: "<|assistant|><think>\n")
     assert grade("format", "a</think>4", tokenizer) == 1
+
+
+@pytest.mark.parametrize(
+    ("grader", "response", "answer"),
+    [
+        ("math", "The answer is 8 apples, from 2 trees.", "8"),
+        ("math", r"So \boxed{\frac{x}{2}}.", r"\frac{x}{2}"),
+        ("math", "So we get $x + y$ in the end.", "x + y"),
+        ("math", r"\boxed{4} or \boxed{5}", None),
+        ("math", "I give up.", None),
+        ("choice", "The answer is (b).", "B"),
+        ("choice", "The answer is B or C", None),
+        ("exact", "<think>Rome?</think>The answer is **Paris**.", "Paris"),
+        ("exact", "<think>Rome?", None),
+    ],
+)
+def test_the_answer_to_vote_for(grader, response, answer):
+    assert final_answer(grader, response) == answer
+
+
+def test_a_vote_reads_a_response_as_its_problems_grader_does():
+    problem = Problem("q", (1,), "x^2", {"choices": CITIES}, "rows, line 1")
+    assert final_answer("choice", "Paris", problem) == "B"
+    assert final_answer("math", r"Of 3 terms, \(x^2\) is left.", problem) == "x^2"
+
+
+@pytest.mark.parametrize(
+    ("grader", "answers"),
+    [
+        ("math", ["0.5", r"\frac{1}{2}", "5"]),
+        ("choice", "BBC"),
+        ("exact", ["Paris", "paris", "Rome"]),
+        ({"source": "exact", "case_sensitive": True}, ["CO", "CO", "Co"]),
+    ],
+)
+def test_which_answers_are_the_same(grader, answers):
+    with closing(Equivalence(grader)) as same:
+        assert [same(answers[0], other) for other in answers[1:]] == [True, False]
 
 
 def rows_of(task, role="train"):

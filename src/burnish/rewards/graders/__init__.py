@@ -1,7 +1,15 @@
-"""Graders that only read text: exact match, multiple choice and format."""
+"""Graders that only read text: exact match, multiple choice and format; and what they read."""
 
 from burnish.rewards.graders.choice import ChoiceReward
 from burnish.rewards.graders.exact import ExactReward
 from burnish.rewards.graders.format import FormatReward
+from burnish.rewards.graders.voting import VOTING_GRADERS, Equivalence, final_answer
 
-__all__ = ["ChoiceReward", "ExactReward", "FormatReward"]
+__all__ = [
+    "VOTING_GRADERS",
+    "ChoiceReward",
+    "Equivalence",
+    "ExactReward",
+    "FormatReward",
+    "final_answer",
+]

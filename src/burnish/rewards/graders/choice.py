@@ -39,7 +39,7 @@ class ChoiceReward:
 
     def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
         return [
-            float(chosen(a.text, _options(a.problem.row)) == (_right_label(a.problem) or ""))
+            float(chosen(a.text, options_of(a.problem.row)) == (_right_label(a.problem) or ""))
             for a in attempts
         ]
 
@@ -78,7 +78,7 @@ def _whole_label(text: str, options: Options) -> str | None:
     return same[0] if len(same) == 1 else None
 
 
-def _options(row: Mapping[str, Any]) -> Options:
+def options_of(row: Mapping[str, Any]) -> Options:
     """A list as in MMLU, label and text lists as in ARC, or texts by label."""
     options = lookup(row, first_present(row, ("choices", "options")))
     if isinstance(options, list | tuple):
@@ -91,7 +91,7 @@ def _options(row: Mapping[str, Any]) -> Options:
 
 
 def _right_label(problem: Problem) -> str | None:
-    options, answer = _options(problem.row), problem.answer or ""
+    options, answer = options_of(problem.row), problem.answer or ""
     by_position = {str(position): label for position, label in enumerate(options)}
     # A number is a position even where the options are numbers themselves.
     if type(ground_truth(problem)) is int and answer not in options and answer in by_position:

@@ -25,12 +25,17 @@ class ExactReward:
 
     def grade(self, response: str, answer: str) -> bool:
         reply = without_thinking(response)
-        given = {self._normal(text) for text in (reply, stated_answer(reply)) if text}
-        return bool(given & {self._normal(answer), self._normal(reference_answer(answer))})
+        given = {self.normal(text) for text in (reply, stated_answer(reply)) if text}
+        return bool(given & {self.normal(answer), self.normal(reference_answer(answer))})
 
     def close(self) -> None:
         """It holds nothing."""
 
-    def _normal(self, text: str) -> str:
+    def normal(self, text: str) -> str:
         text = undressed(unicodedata.normalize("NFC", text))
         return text if self._case_sensitive else text.casefold()
+
+
+def given_answer(response: str) -> str:
+    reply = without_thinking(response)
+    return undressed(stated_answer(reply) or reply)

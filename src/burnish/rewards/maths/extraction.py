@@ -14,6 +14,7 @@ _HEADING = re.compile(r"\d+[.):]\s+[A-Za-z]|[A-Za-z]{2}")
 _STATEMENT = re.compile(r"(?i:\banswer\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:))|^A:", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 _WORD = re.compile(r"(?<![\\\w])(?!(?:pi|sqrt|sin|cos|tan|log|ln|exp|inf)\b)[A-Za-z]{2,}")
+_FORMULA = re.compile(r"\$([^$]+)\$|\\[(\[]((?:(?!\\[()\[\]]).)+)\\[)\]]", re.DOTALL)
 _OPERATOR = re.compile(r"[\\^*+/!<>]")
 
 
@@ -40,6 +41,13 @@ def final_answer(response: str, numeric: bool) -> str | None:
     if stated is None or not NUMBER.search(stated):
         return last_number(response)
     return _without_words(tidy(stated).rpartition("=")[2])
+
+
+def last_formula(response: str) -> str | None:
+    """What stands between the last maths delimiters; a response without words is one formula."""
+    if formulas := _FORMULA.findall(response):
+        return "".join(formulas[-1]).strip()
+    return last_number(response) if _WORD.search(response) else response.strip()
 
 
 def _statement(response: str) -> str | None:

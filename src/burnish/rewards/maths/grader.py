@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from burnish.data import Problem
 from burnish.rewards.inputs import require_answers
-from burnish.rewards.maths.extraction import final_answer, reference_answer
+from burnish.rewards.maths.extraction import final_answer, last_formula, reference_answer
 from burnish.rewards.maths.numbers import last_number, parse_number
 from burnish.rewards.maths.symbolic import SymbolicChecker
 from burnish.rewards.protocol import Attempt, Context
@@ -39,18 +39,17 @@ class MathReward:
     def grade(self, response: str, answer: str, answer_format: str | None = None) -> bool | None:
         """Whether the response ends in the answer. None if that could not be decided in time."""
         reference = reference_answer(answer)
-        expected = parse_number(reference)
-        if answer_format == "last_number":
-            candidate = last_number(response)
-        else:
-            candidate = final_answer(response, numeric=expected is not None)
-        if not candidate:
+        if not (candidate := _candidate(response, reference, answer_format)):
             return False
+        return self.equal(reference, candidate, whole=candidate is response)
+
+    def equal(self, reference: str, candidate: str, whole: bool = False) -> bool | None:
+        """`whole` says that the candidate is a whole response, to be searched for a formula."""
         if candidate == reference:
             return True
-        given = parse_number(candidate)
+        expected, given = parse_number(reference), parse_number(candidate)
         if expected is None or given is None:
-            return self._symbolic.equal(reference, candidate, whole=candidate is response)
+            return self._symbolic.equal(reference, candidate, whole)
         rounded = ("." in candidate) != ("." in reference) and round(expected, _DECIMAL_PLACES) != 0
         return given == expected or (
             rounded
@@ -60,3 +59,19 @@ class MathReward:
 
     def close(self) -> None:
         self._symbolic.close()
+
+
+def answer_to_vote_for(response: str, problem: Problem | None) -> str | None:
+    """What would be graded, but never a whole response. Without a problem, a number if any."""
+    if problem is None or problem.answer is None:
+        found = final_answer(response, numeric=True) or final_answer(response, numeric=False)
+    else:
+        reference = reference_answer(problem.answer)
+        found = _candidate(response, reference, problem.row.get("answer_format"))
+    return (last_formula(response) if found is response else found) or None
+
+
+def _candidate(response: str, reference: str, answer_format: str | None) -> str | None:
+    if answer_format == "last_number":
+        return last_number(response)
+    return final_answer(response, numeric=parse_number(reference) is not None)

@@ -1,0 +1,43 @@
+"""The answers that responses give, and which of them are the same, for majority votes."""
+
+from burnish.data import Problem
+from burnish.recipe.rewards import RewardItem, RewardSettings
+from burnish.rewards.graders.choice import chosen, options_of
+from burnish.rewards.graders.exact import ExactReward, given_answer
+from burnish.rewards.maths import MathReward
+from burnish.rewards.maths.grader import answer_to_vote_for
+
+VOTING_GRADERS = ("math", "choice", "exact")
+
+
+def final_answer(grader_name: str, response: str, problem: Problem | None = None) -> str | None:
+    """The answer that a grader finds in a response. None if it gives none, or several.
+
+    With the problem, `choice` knows the options' texts, and `math` whether to look for a number.
+    """
+    match grader_name:
+        case "math":
+            return answer_to_vote_for(response, problem)
+        case "choice":
+            return chosen(response, options_of(problem.row) if problem else {})
+        case "exact":
+            return given_answer(response) or None
+    raise ValueError(f"{grader_name!r} finds no answers; {', '.join(VOTING_GRADERS)} do")
+
+
+class Equivalence:
+    """Whether two results of `final_answer` are one answer to the grader. Close it after use."""
+
+    def __init__(self, grader: RewardItem) -> None:
+        settings = RewardSettings.of(grader)
+        self._math = MathReward() if settings.kind == "math" else None
+        self._exact = ExactReward(settings.case_sensitive)
+
+    def __call__(self, first: str, second: str) -> bool:
+        if self._math is not None:
+            return bool(self._math.equal(first, second))
+        return self._exact.normal(first) == self._exact.normal(second)
+
+    def close(self) -> None:
+        if self._math is not None:
+            self._math.close()
