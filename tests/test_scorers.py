@@ -238,11 +238,12 @@ def test_only_a_failure_that_persists_stops_the_run():
 @contextmanager
 def serving(answer):
     """`answer` takes a request's body, and gives a status and a reply."""
-    bodies = []
+    bodies, requests = [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            requests.append((self.path, self.headers["Authorization"]))
             status, reply = answer(body)
             content = reply.encode() if isinstance(reply, str) else json.dumps(reply).encode()
             self.send_response(status)
@@ -257,7 +258,8 @@ def serving(answer):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}/r", bodies=bodies)
+            url = f"http://127.0.0.1:{server.server_port}/r"
+            yield SimpleNamespace(url=url, bodies=bodies, requests=requests)
         finally:
             server.shutdown()
 

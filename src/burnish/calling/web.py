@@ -13,9 +13,10 @@ _BUSY = (408, 425, 429)
 _QUOTED_CHARACTERS = 200
 
 
-def http_client(timeout: float) -> httpx.Client:
+def http_client(timeout: float, key: str | None = None) -> httpx.Client:
     """Safe to share between threads. The `Caller` limits how many requests are open."""
-    return httpx.Client(timeout=timeout, limits=httpx.Limits(max_connections=None))
+    headers = {"Authorization": f"Bearer {key}"} if key else None
+    return httpx.Client(timeout=timeout, limits=httpx.Limits(max_connections=None), headers=headers)
 
 
 def public_url(url: str) -> str:
@@ -63,7 +64,7 @@ def _explaining(url: str, timeout: httpx.Timeout) -> Iterator[None]:
 
 def _check_status(reply: httpx.Response, url: str) -> None:
     if not reply.is_success:
-        status, text = reply.status_code, _without_secrets(reply.text, url)
+        status, text = reply.status_code, _quoted(reply, url)
         reason = f"answered with status {status}: {text}".removesuffix(": ")
         raise CallError(reason, retry=reply.is_server_error or status in _BUSY)
 
@@ -72,8 +73,13 @@ def _parsed(reply: httpx.Response, url: str) -> Any:
     try:
         return reply.json()
     except ValueError:
-        text = _without_secrets(reply.text, url)
+        text = _quoted(reply, url)
         raise CallError(f"answered with something other than JSON: {text!r}") from None
+
+
+def _quoted(reply: httpx.Response, url: str) -> str:
+    key = reply.request.headers.get("Authorization", "").partition(" ")[2]
+    return _without_secrets(reply.text.replace(key, "***") if key else reply.text, url)
 
 
 def _without_secrets(text: str, url: str) -> str:

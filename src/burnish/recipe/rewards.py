@@ -5,7 +5,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, JsonValue, Tag, field_validator, model_validator
+from pydantic import (
+    ByteSize,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from burnish.recipe.fields import (
     Auto,
@@ -18,19 +26,29 @@ from burnish.recipe.fields import (
     describe_code,
 )
 
-BUILT_IN = ("math", "exact", "choice", "format", "gym")
+BUILT_IN = ("math", "exact", "choice", "format", "gym", "code", "judge")
 MODEL_PREFIX = "model:"
-LIMITS = ("timeout", "concurrency", "retries")
+_CALLS = ("timeout", "concurrency", "retries")
+LIMITS = (*_CALLS, "url", "api_key_env", "allow_unsandboxed")
 """They decide whether a score arrives, not what it is, so they may change on resume."""
 
 Signature = Literal["trl", "verl", "verl-batch", "easyr1", "easyr1-sequential", "openrlhf"]
 
 _OWN_SETTINGS = {
-    "function": (*LIMITS, "batch_size", "signature", "args"),
-    "url": (*LIMITS, "batch_size", "protocol"),
+    "function": (*_CALLS, "batch_size", "signature", "args"),
+    "url": (*_CALLS, "batch_size", "protocol"),
     "format": ("pattern",),
     "exact": ("case_sensitive",),
     "gym": ("timeout",),
+    "code": (
+        "time_limit",
+        "memory_limit",
+        "process_limit",
+        "output_limit",
+        "concurrency",
+        "allow_unsandboxed",
+    ),
+    "judge": ("url", "model", "rubric", "scale", "api_key_env", "args", *_CALLS),
 }
 _IN_WORDS = {"function": "a function", "url": "a URL", "model": "a reward model"}
 
@@ -45,7 +63,7 @@ class RewardSettings(Section):
     timeout: Positive | Auto = "auto"
     """Seconds for one call; auto is 600 for a batch, 60 for one response and 10 for gym."""
     concurrency: Count | Auto = "auto"
-    """Calls at the same time; auto is 1 for a plain function, and 8 for async or each URL."""
+    """Calls at the same time; auto is 1 for a plain function, the cores for code, else 8 a URL."""
     retries: Natural | Auto = "auto"
     """Further tries of a call that failed; auto is 2 for a function and 4 for a URL."""
     batch_size: Count | Auto = "auto"
@@ -53,13 +71,33 @@ class RewardSettings(Section):
     signature: Signature | Auto = "auto"
     """How a function is called; auto goes by the names of its parameters."""
     args: dict[str, JsonValue] = {}
-    """More keyword arguments for a function, like reward_kwargs in verl and EasyR1."""
+    """More keyword arguments for a function, or more keys for a judge's request."""
     protocol: Literal["auto", "openrlhf", "lightrft"] = "auto"
     """What is sent to a URL; auto sends the keys of both."""
     pattern: Text | None = None
     """format: a regular expression for the whole response. Default: a think block, then text."""
     case_sensitive: bool = False
     """exact: capital and small letters differ."""
+    time_limit: Count = 10
+    """code: seconds of processor time for one program. By the clock it has three times as long."""
+    memory_limit: Annotated[ByteSize, Field(ge=2**26)] = ByteSize(2**30)
+    """code: memory for one program, such as 2GiB."""
+    process_limit: Count = 16
+    """code: processes and threads that one program may have at a time."""
+    output_limit: Annotated[ByteSize, Field(ge=1)] = ByteSize(2**20)
+    """code: what one program may print beyond its expected output."""
+    allow_unsandboxed: bool = False
+    """code: where there is no sandbox, run programs anyway, with your files and network."""
+    url: Text | None = None
+    """judge: an OpenAI-compatible server, such as http://localhost:8000/v1."""
+    model: Text | None = None
+    """judge: the model to ask there."""
+    rubric: Text | None = None
+    """judge: what makes a response good. Default: each row's rubric column."""
+    scale: tuple[Number, Number] = (1, 5)
+    """judge: its lowest and highest score, which become rewards of 0 and 1."""
+    api_key_env: Text | None = None
+    """judge: the environment variable that holds the key. Default: JUDGE_API_KEY, if it is set."""
 
     @classmethod
     def of(cls, item: Any) -> Self:
@@ -101,6 +139,27 @@ class RewardSettings(Section):
         except re.error as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
+
+    @field_validator("url")
+    @classmethod
+    def _is_an_address(cls, url: str | None) -> str | None:
+        if url is not None and not (_is_url(url) or "${env." in url):
+            raise ValueError("must begin with http:// or https://")
+        return url
+
+    @field_validator("scale")
+    @classmethod
+    def _rises(cls, scale: tuple[float, float]) -> tuple[float, float]:
+        if scale[0] >= scale[1]:
+            raise ValueError("give the lowest score and then the highest, such as [1, 5]")
+        return scale
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_not_the_key(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("give the name of an environment variable, in capitals, not the key")
+        return name
 
     @model_validator(mode="after")
     def _settings_act(self) -> Self:

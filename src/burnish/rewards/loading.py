@@ -6,12 +6,13 @@ from burnish import user_code
 from burnish.errors import InputError, did_you_mean
 from burnish.recipe.environment import redact
 from burnish.recipe.rewards import BUILT_IN, MODEL_PREFIX, RewardSettings
+from burnish.rewards.code import CodeReward
 from burnish.rewards.functions import FunctionReward
 from burnish.rewards.graders import ChoiceReward, ExactReward, FormatReward
 from burnish.rewards.gym import GymReward
 from burnish.rewards.inputs import Texts
+from burnish.rewards.judge import JudgeReward
 from burnish.rewards.maths import MathReward
-from burnish.rewards.model import ModelReward
 from burnish.rewards.protocol import Reward
 from burnish.rewards.remote import RemoteReward
 
@@ -44,9 +45,15 @@ def _load(item: RewardSettings, device: str, texts: Texts, check: Callable[[], N
             return FormatReward(item.pattern, texts)
         case "gym":
             return GymReward(item, check)
+        case "code":
+            return CodeReward(item, check)
+        case "judge":
+            return JudgeReward(item, check)
         case "url":
             return RemoteReward(item, texts, check)
         case "model":
+            from burnish.rewards.model import ModelReward  # The only one that needs torch.
+
             return ModelReward(str(source).removeprefix(MODEL_PREFIX), device)
         case "function" if not isinstance(source, list):
             return FunctionReward(user_code.load(source, "reward"), item, texts, check)

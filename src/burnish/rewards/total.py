@@ -13,10 +13,9 @@ from burnish.rewards.called import CalledReward
 from burnish.rewards.health import Health
 from burnish.rewards.inputs import Texts
 from burnish.rewards.loading import load_rewards
-from burnish.rewards.model import ModelReward
 from burnish.rewards.protocol import Attempt, Context, NoScore, Reward, Score
 
-_GRADERS = ("math", "exact", "choice", "gym")
+_GRADERS = ("math", "exact", "choice", "gym", "code")
 _NOT_FINITE = Failure(NoScore("gave NaN, an infinity or no number"))
 
 
@@ -54,7 +53,7 @@ class Rewards:
 
     @property
     def memory_bytes(self) -> int:
-        return sum(r.memory_bytes for r in self._rewards if isinstance(r, ModelReward))
+        return sum(getattr(reward, "memory_bytes", 0) for reward in self._rewards)
 
     def check(self, problems: Sequence[Problem]) -> None:
         for reward in self._rewards:
@@ -76,7 +75,7 @@ class Rewards:
     def score(self, attempts: Sequence[Attempt], context: Context) -> list[Scored]:
         columns = []
         for reward, health in zip(self._rewards, self._health, strict=True):
-            columns.append([_checked(score) for score in reward(attempts, context)])
+            columns.append([checked(score) for score in reward(attempts, context)])
             health.see(attempts, columns[-1], context)
         return [self._add([column[index] for column in columns]) for index in range(len(attempts))]
 
@@ -108,5 +107,5 @@ class Rewards:
         return Scored(sum(terms), parts)
 
 
-def _checked(score: Score) -> Score:
+def checked(score: Score) -> Score:
     return _NOT_FINITE if isinstance(score, float) and not math.isfinite(score) else score

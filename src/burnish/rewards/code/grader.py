@@ -1,0 +1,99 @@
+"""1 if the Python code in a response passes all of its row's tests."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from math import inf
+
+from burnish.calling import Caller, Failure
+from burnish.data import Problem
+from burnish.data.records import BadRow
+from burnish.errors import InputError
+from burnish.recipe.rewards import RewardSettings
+from burnish.rewards.code.extraction import find_code
+from burnish.rewards.code.sandbox import PASSED, Limits, Sandbox, usable_cores, why_no_sandbox
+from burnish.rewards.code.suites import Suite, read_suite
+from burnish.rewards.protocol import Attempt, Context, Score
+
+log = logging.getLogger(__name__)
+
+_RETRIES = 1
+
+
+class CodeReward:
+    name = label = "code"
+    fingerprint = "built-in"
+
+    def __init__(self, settings: RewardSettings, check: Callable[[], None]) -> None:
+        self._limits = Limits(
+            settings.time_limit,
+            settings.memory_limit,
+            settings.process_limit,
+            settings.output_limit,
+        )
+        self._isolated = _choose_isolation(settings.allow_unsandboxed)
+        self.description = "Python, " + ("in bubblewrap" if self._isolated else "with no sandbox")
+        concurrency = usable_cores() if settings.concurrency == "auto" else settings.concurrency
+        self._caller = Caller(concurrency, inf, _RETRIES, check)
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            _suite(problem)
+
+    def __call__(self, attempts: Sequence[Attempt], context: Context) -> list[Score]:
+        with closing(Sandbox(self._limits, self._isolated)) as sandbox:
+            suites = [_suite(attempt.problem) for attempt in attempts]
+            results = self._caller.map(
+                [
+                    partial(_result, sandbox, suite, find_code(attempt.text, suite))
+                    for attempt, suite in zip(attempts, suites, strict=True)
+                ]
+            )
+        reasons = [None if isinstance(result, Failure) else result for result in results]
+        context.extras[f"reward_{self.name}_result"] = reasons
+        if timeouts := reasons.count("time limit"):
+            context.counts["code_timeouts"] += timeouts
+        return [r if isinstance(r, Failure) else float(r == PASSED) for r in results]
+
+    def close(self) -> None:
+        self._caller.close()
+
+
+def _choose_isolation(allow_unsandboxed: bool) -> bool:
+    if (obstacle := why_no_sandbox()) is None:
+        return True
+    if not allow_unsandboxed:
+        raise InputError(
+            f"reward: code runs what a model wrote, so it needs a sandbox, but {obstacle}. It "
+            "needs Linux with user namespaces, and bubblewrap (apt-get install bubblewrap). To "
+            "run the code anyway, with your files and network, set allow_unsandboxed: true."
+        )
+    log.warning("Generated code can reach your files and network: %s.", obstacle)
+    return False
+
+
+def _suite(problem: Problem) -> Suite:
+    try:
+        return read_suite(problem)
+    except BadRow as cause:
+        raise InputError(f"{problem.place}: for the code reward, {cause}.") from None
+
+
+def _result(sandbox: Sandbox, suite: Suite, code: Sequence[str]) -> str:
+    """`PASSED`, or why not."""
+    if not code:
+        return "no valid Python"
+    if suite.tests:
+        return sandbox.run(code, tests=suite.tests).ending
+    for case in suite.cases:
+        run = sandbox.run(code, stdin=case.stdin, expected_bytes=4 * len(case.stdout))
+        if run.ending != PASSED:
+            return run.ending
+        if _lines(run.output) != _lines(case.stdout):
+            return "wrong output"
+    return PASSED
+
+
+def _lines(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().split("\n")]

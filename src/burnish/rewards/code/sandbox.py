@@ -1,0 +1,182 @@
+"""Run Python programs under bubblewrap, each alone, with limits."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from burnish.calling import CallError
+
+PASSED = "passed"
+
+_WARDEN = Path(__file__).with_name("warden.py")
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_PACKAGES = list(dict.fromkeys(map(sysconfig.get_path, ("purelib", "platlib"))))
+# Not all of /usr, nor of Python's prefix: people keep their projects in both.
+_SYSTEM = ("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib")
+_LINKER = ("/etc/ld.so.cache", "/etc/alternatives")
+_ENVIRONMENT = {
+    "PATH": "/usr/bin:/bin",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    # Each thread would reserve address space, and count as a process.
+    "MALLOC_ARENA_MAX": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_CLOCK_FACTOR, _START_UP_SECONDS = 3, 60
+_PROBE = """
+import os, time
+for allowed in (True, False):
+    try:
+        os.fork() or time.sleep(60)
+    except BlockingIOError:
+        assert not allowed
+    else:
+        assert allowed
+"""
+
+
+class Limits(NamedTuple):
+    seconds: int
+    memory: int
+    processes: int
+    output: int
+
+
+class Run(NamedTuple):
+    ending: str
+    """`PASSED` if the tests ran to their end, or if there are none and the exit status is 0."""
+    output: str
+
+
+class SandboxFailure(CallError):
+    """It says nothing about the program."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"could not run a program: {cause}")
+        self.cause = cause
+
+
+class Sandbox:
+    """Safe to share between threads. Closing it ends the programs that still run."""
+
+    def __init__(self, limits: Limits, isolated: bool = True) -> None:
+        self._limits, self._isolated = limits, isolated
+        # Wardens stop when this pipe closes, which it also does if this process is killed.
+        self._lifeline, self._holder = os.pipe()
+        self._lock, self._closed = threading.Lock(), False
+
+    def run(
+        self, sources: Sequence[str], tests: str = "", stdin: str = "", expected_bytes: int = 0
+    ) -> Run:
+        limits, clock = self._limits, _CLOCK_FACTOR * self._limits.seconds
+        job = limits._asdict() | {"output": limits.output + expected_bytes, "clock": clock}
+        job |= {"sources": sources, "tests": tests, "stdin": stdin, "packages": _PACKAGES}
+        job |= {"isolated": self._isolated, "lifeline": self._lifeline}
+        try:
+            with ExitStack() as stack:
+                warden = self._start(stack)
+                report, errors = warden.communicate(json.dumps(job), clock + _START_UP_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise SandboxFailure("the sandbox did not answer") from None
+        except OSError as error:
+            raise SandboxFailure(str(error)) from None
+        try:
+            return Run(**json.loads(report))
+        except ValueError:
+            lines = errors.strip().splitlines() or [f"exit status {warden.returncode}"]
+            raise SandboxFailure(lines[-1].rstrip(".")) from None
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                os.close(self._holder)
+                os.close(self._lifeline)
+
+    def _start(self, stack: ExitStack) -> subprocess.Popen[str]:
+        command = [_PYTHON, "-S", "-P", "-B"]
+        if self._isolated:
+            home, command = "/tmp", [*_bubblewrap(), *command, "/warden.py"]
+        else:
+            home = stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))
+            command.append(str(_WARDEN))
+        with self._lock:
+            if self._closed:
+                raise SandboxFailure("it was interrupted")
+            warden = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                cwd="/" if self._isolated else home,
+                env=_ENVIRONMENT | {"HOME": home, "TMPDIR": home},
+                pass_fds=[self._lifeline],
+                start_new_session=True,  # Ctrl-C is for the trainer, and the terminal for nobody.
+            )
+        stack.enter_context(warden)
+        stack.callback(warden.terminate)
+        return warden
+
+
+@cache
+def why_no_sandbox() -> str | None:
+    """None if programs can be isolated here, and the limit on processes really holds."""
+    if shutil.which("bwrap") is None:
+        return "bubblewrap is not installed"
+    try:
+        with closing(Sandbox(Limits(10, 2**30, processes=2, output=2**20))) as sandbox:
+            ending = sandbox.run([_PROBE]).ending
+    except SandboxFailure as failure:
+        return f"bubblewrap does not work here ({failure.cause})"
+    return None if ending == PASSED else "this kernel cannot limit a sandbox's processes"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@cache
+def _bubblewrap() -> list[str]:
+    program = shutil.which("bwrap") or "bwrap"
+    command = [program, "--die-with-parent", "--as-pid-1", "--hostname", "sandbox"]
+    command += [f"--unshare-{space}" for space in ("pid", "net", "ipc", "uts", "cgroup-try")]
+    if os.getuid() == 0:  # The warden makes the program another user, as root escapes limits.
+        command += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    else:
+        command.append("--unshare-user")
+        usage = subprocess.run([program, "--help"], capture_output=True, check=False).stdout
+        command += ["--disable-userns"] if b"--disable-userns" in usage else []
+    return [*command, *_mounts(), "--chdir", "/tmp"]
+
+
+def _mounts() -> Iterator[str]:
+    yield from ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp")
+    base = {sys.base_prefix, os.path.realpath(sys.base_prefix)}
+    python = [*(os.path.join(prefix, sys.platlibdir) for prefix in base), _PYTHON, *_PACKAGES]
+    shown: list[Path] = []
+    for path in map(Path, (*_SYSTEM, *_LINKER, *python)):
+        if path.exists() and not any(map(path.is_relative_to, shown)):
+            shown.append(path)
+            # Left to itself, bubblewrap makes parents that only their owner may enter.
+            yield from ("--dir", str(path.parent), "--ro-bind", str(path), str(path))
+    yield from (
+        "--ro-bind",
+        str(_WARDEN),
+        "/warden.py",
+        "--remount-ro",
+        "/dev",
+        "--remount-ro",
+        "/",
+    )

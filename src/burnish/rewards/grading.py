@@ -1,0 +1,159 @@
+"""Grade responses that already exist."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from burnish.calling import Failure
+from burnish.data import Problem
+from burnish.data.columns import (
+    first_present,
+    has_column,
+    is_blank,
+    lookup,
+    plain_name,
+    scalar_text,
+)
+from burnish.data.files import read_file
+from burnish.data.messages import as_messages, is_chat
+from burnish.data.problems import ANSWER_COLUMNS
+from burnish.data.records import BadRow, Record
+from burnish.errors import InputError
+from burnish.recipe import Recipe
+from burnish.recipe.environment import redact, substitute
+from burnish.recipe.explaining import explain
+from burnish.recipe.rewards import RewardItem, RewardSettings
+from burnish.rewards.inputs import Texts
+from burnish.rewards.loading import load_rewards
+from burnish.rewards.protocol import Attempt, Context, Score
+from burnish.rewards.total import checked
+
+Row = dict[str, Any]
+
+_RESPONSES, _PROMPTS = ("response", "completion"), ("prompt", "question", "problem")
+_NEED_ANSWERS = ("math", "exact", "choice")
+_PASS_OR_FAIL = (*_NEED_ANSWERS, "format", "code")
+
+
+def grade(
+    rows: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    grader: RewardItem | Mapping[str, Any] = "math",
+    *,
+    response_column: str | None = None,
+    answer_column: str | None = None,
+) -> list[Row]:
+    """The rows of a file or a list, each with `correct` added: True, False or None.
+
+    None means that the row could not be scored, and `unscorable` then says why. `grader` is
+    written as a recipe's reward is. One that gives partial credit also adds `score`.
+    """
+    settings = _settings(grader)
+    (reward,) = load_rewards([settings], "cpu", Texts(), lambda: None)
+    with closing(reward):
+        columns = _Columns(response_column, answer_column, settings.kind in _NEED_ANSWERS)
+        read = [columns.read(record) for record in _records(rows, columns.names)]
+        if not read:
+            raise InputError(f"{rows if _is_path(rows) else 'rows'}: there is nothing to grade.")
+        attempts, context = [a for _, a in read if isinstance(a, Attempt)], Context()
+        if attempts:
+            reward.check([attempt.problem for attempt in attempts])
+        scores = reward(attempts, context)
+    verdicts = _verdicts(scores, context, reward.label, settings.kind not in _PASS_OR_FAIL)
+    return [
+        {name: value for name, value in row.items() if name != "unscorable"}
+        | (next(verdicts) if isinstance(attempt, Attempt) else _unscorable(attempt))
+        for row, attempt in read
+    ]
+
+
+class _Columns:
+    def __init__(self, response: str | None, answer: str | None, needs_answer: bool) -> None:
+        self._responses = (response,) if response else _RESPONSES
+        self._answers = (answer,) if answer else ANSWER_COLUMNS
+        self._needs_answer = needs_answer or answer is not None
+        self.names = {*map(plain_name, (*self._responses, *self._answers))}
+
+    def read(self, record: Record) -> tuple[Mapping[str, Any], Attempt | str]:
+        """The row, and its attempt or why it has none."""
+        place, row = record
+        try:
+            if not isinstance(row, Mapping):
+                raise row if isinstance(row, BadRow) else BadRow("a row must be an object")
+            return row, self._attempt(row, place)
+        except BadRow as cause:
+            raise InputError(f"{place}: {str(cause).rstrip('.')}.") from None
+
+    def _attempt(self, row: Mapping[str, Any], place: str) -> Attempt | str:
+        response = _required(row, self._responses, "response")
+        if self._needs_answer and is_blank(_required(row, self._answers, "answer")):
+            return "the row has no answer"
+        if response is None:
+            return "the row has no response"
+        if is_chat(response):
+            response = as_messages(response, "the response")[-1]["content"]
+        if (text := scalar_text(response)) is None:
+            raise BadRow(f"the response must be text, not {response!r:.60}")
+        given = lookup(row, first_present(row, self._answers))
+        if self._needs_answer and scalar_text(given) is None and self._answers == ANSWER_COLUMNS:
+            raise BadRow(f"the answer must be text or a number, not {given!r:.60}")
+        prompt = lookup(row, first_present(row, _PROMPTS))
+        prompt = as_messages(prompt, "the prompt") if is_chat(prompt) else scalar_text(prompt) or ""
+        # Graders that need the answer's own type look for it under the usual names.
+        seen = row if self._answers == ANSWER_COLUMNS else {**row, "answer": given}
+        answer = (scalar_text(given) or "").strip() or None
+        return Attempt(Problem(prompt, (), answer, seen, place), (), text)
+
+
+def _required(row: Mapping[str, Any], names: Sequence[str], role: str) -> Any:
+    if not any(has_column(row, name) for name in names):
+        raise BadRow(
+            f"no {role} column (looked for {', '.join(names)}). "
+            f"Set --{role}-column to one of: {', '.join(map(str, row))}"
+        )
+    return lookup(row, first_present(row, names))
+
+
+def _settings(grader: Any) -> RewardSettings:
+    item = substitute(dict(grader) if isinstance(grader, Mapping) else grader)
+    try:
+        # As part of a recipe, so that a mistake is explained as it is there.
+        Recipe.model_validate({"reward": [item]})
+    except ValidationError as error:
+        if faults := [line for line in explain(error) if line.startswith("reward")]:
+            message = " ".join(faults).replace("reward.", "").removeprefix("reward: ")
+            raise InputError(redact(f"grader: {message}")) from None
+    settings = RewardSettings.of(item)
+    for name in settings.changed("weight"):
+        raise InputError(f"grader: {name} has no effect on one grader alone. Remove it.")
+    return settings
+
+
+def _is_path(rows: object) -> bool:
+    return isinstance(rows, str | os.PathLike)
+
+
+def _records(rows: Any, names: set[str]) -> Iterator[Record]:
+    if not _is_path(rows):
+        return (Record(f"row {number}", row) for number, row in enumerate(rows, start=1))
+    if not (path := Path(rows).expanduser()).is_file():
+        raise InputError(f"{rows}: there is no such file. Paths start from {Path.cwd()}.")
+    return read_file(path, names)
+
+
+def _verdicts(
+    scores: Sequence[Score], context: Context, label: str, partial_credit: bool
+) -> Iterator[Row]:
+    for index, score in enumerate(map(checked, scores)):
+        if score is None or isinstance(score, Failure):
+            yield _unscorable(redact(f"{label} {score.reason if score else 'does not apply'}"))
+            continue
+        details = {name: values[index] for name, values in context.extras.items()}
+        yield {"correct": score >= 1} | ({"score": score} if partial_credit else {}) | details
+
+
+def _unscorable(reason: str) -> Row:
+    return {"correct": None, "unscorable": reason}
