@@ -1,5 +1,89 @@
 """`burnish grade`."""
 
+import json
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Annotated, Any
+
 import typer
 
+import burnish
+from burnish.cli.common import working
+
 app = typer.Typer()
+
+
+@app.command()
+def grade(
+    file: Annotated[str, typer.Argument(help="Rows with a response and an answer; - for stdin.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="The grader's settings, like time_limit=5."),
+    ] = None,
+    grader: Annotated[
+        str, typer.Option(help="math, exact, choice, format, code, judge, gym or any other reward.")
+    ] = "math",
+    response_column: Annotated[str | None, typer.Option(help="Default: response.")] = None,
+    answer_column: Annotated[str | None, typer.Option(help="Default: answer.")] = None,
+) -> None:
+    """Grade responses: print each row as JSON, with "correct" added."""
+    from burnish.console import Notices, printable
+
+    with working(), Notices(), _as_file(file) as path:
+        item = {**dict(map(_setting, settings or ())), "source": grader}
+        rows = burnish.grade(
+            path, item, response_column=response_column, answer_column=answer_column
+        )
+    for row in rows:
+        print(json.dumps(row, default=str))
+    print(*map(printable, _summary(rows)), sep="\n", file=sys.stderr)
+    if all(row["correct"] is None for row in rows):
+        raise typer.Exit(1)
+
+
+def _setting(written: str) -> tuple[str, Any]:
+    from burnish.recipe.text_formats import parse_yaml
+
+    key, equals, text = written.partition("=")
+    if not (key and equals):
+        raise burnish.InputError(f"{written!r}: write a setting as key=value, like time_limit=5.")
+    # Prose and patterns are full of what YAML would take for its own syntax.
+    return key, text if key in ("rubric", "pattern") else parse_yaml(text, key)
+
+
+@contextmanager
+def _as_file(name: str) -> Iterator[str]:
+    """Readers go over a file twice, which a pipe does not allow."""
+    if name not in ("-", "/dev/stdin") and not Path(name).is_fifo():
+        yield name
+        return
+    with NamedTemporaryFile(suffix=".jsonl") as copy:
+        with sys.stdin.buffer if name == "-" else open(name, "rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        try:
+            yield copy.name
+        except burnish.InputError as error:
+            error.args = (str(error).replace(copy.name, "stdin" if name == "-" else name),)
+            raise
+
+
+def _summary(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    from burnish.console import counted
+    from burnish.evaluation.intervals import mean_estimate, share_estimate
+
+    if scored := [row for row in rows if row["correct"] is not None]:
+        verdicts = [float(row["correct"]) for row in scored]
+        share = share_estimate(verdicts).describe(percent=True)
+        yield f"{verdicts.count(1):,} of {counted(len(scored), 'row')} correct: {share}"
+        if all(type(row.get("score")) is float for row in scored):
+            mean = mean_estimate([row["score"] for row in scored])
+            yield f"Mean score: {mean.describe(percent=False)}"
+    reasons = Counter(row["unscorable"] for row in rows if row["correct"] is None)
+    yield f"{counted(reasons.total(), 'row')} unscorable" + (", and left out:" if reasons else "")
+    yield from (f"  {count:,}: {reason}" for reason, count in reasons.most_common(5))
