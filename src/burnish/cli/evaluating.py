@@ -1,5 +1,103 @@
 """`burnish eval`."""
 
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any
+
 import typer
 
+import burnish
+from burnish.cli.common import AsJson, TrustRemoteCode, working
+from burnish.errors import InputError
+from burnish.recipe.environment import substitute
+from burnish.recipe.text_formats import parse_yaml
+
 app = typer.Typer()
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A Hub id, run, checkpoint, model or adapter.")],
+    task: Annotated[
+        list[str],
+        typer.Option(
+            metavar="NAME",
+            help="gsm8k, math500, aime24, aime25, amc23, mmlu_stem, humaneval, held_out, "
+            "task:addition or a YAML file. Repeat it for several.",
+        ),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Settings of every task, like top_k=20, or of the engine, like engine.name=vllm.",
+        ),
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="A file or Hub id with the rows.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Use only the first so many rows.")] = None,
+    samples: Annotated[int | None, typer.Option(help="Responses to each prompt.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(help="Default: the task's.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Default: the task's.")] = None,
+    metric: Annotated[list[str] | None, typer.Option(help="Such as pass@4. Repeatable.")] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Compare, on paired problems.")
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The run whose rows held_out uses.")
+    ] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Default: under evaluations/, in any run.")
+    ] = None,
+    seed: int = 0,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|mps")] = "auto",
+    precision: Annotated[str, typer.Option(metavar="auto|fp32|bf16|fp16")] = "auto",
+    trust_remote_code: TrustRemoteCode = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on tasks, with intervals. The same command again resumes it."""
+    from burnish.training.stopping import stop_on_signals
+
+    flags: dict[str, Any] = {
+        "data": data,
+        "limit": limit,
+        "samples": samples,
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "metrics": metric or None,
+    }
+    with working("Stopped. The same command resumes."), stop_on_signals() as check:
+        settings = {key: value for key, value in flags.items() if value is not None}
+        settings |= _nested(overrides or ())
+        engine = settings.pop("engine", None)
+        if "data" in settings and len(task) > 1:
+            raise InputError("--data gives the rows of one task. Put each task in a YAML file.")
+        result = burnish.evaluate(
+            model,
+            [{"name": name, **settings} for name in task],
+            seed=seed,
+            device=device,
+            precision=precision,
+            output=output,
+            run=run,
+            against=against,
+            engine=engine,
+            trust_remote_code=trust_remote_code,
+            check=check,
+        )
+    print(json.dumps(result.as_json(), indent=2) if as_json else result.summary())
+
+
+def _nested(overrides: Iterable[str]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        *parents, leaf = key.split(".")
+        section = settings
+        for name in parents:
+            section = section.setdefault(name, {}) if isinstance(section, dict) else None
+        if not (equals and leaf and isinstance(section, dict)) or key == "name":
+            raise InputError(f"{override!r}: write a setting as key=value, like top_k=20.")
+        section[leaf] = parse_yaml(text, key)
+    return substitute(settings)

@@ -51,7 +51,7 @@ def load_examples(
 
     def prepare(source: Source | Rows, role: Role) -> Table[Encoded]:
         origin, columns = find_origin(source, role), settings.columns_of(source)
-        examples = _Examples(
+        examples = Examples(
             origin, columns, settings, not isinstance(method, Sft), bool(encoder.processor)
         )
         identity = stable_json([common, examples.digest(), columns.model_dump()])
@@ -69,7 +69,7 @@ def load_examples(
 def holds_chats(settings: Data, pairs: bool) -> bool:
     """Whether the training data, to judge by its first rows, needs a chat template."""
     for source in settings.sources("train"):
-        examples = _Examples(
+        examples = Examples(
             find_origin(source, "train"), settings.columns_of(source), settings, pairs, images=False
         )
         for _, example in islice(examples, _ROWS_TO_PEEK_AT):
@@ -78,7 +78,7 @@ def holds_chats(settings: Data, pairs: bool) -> bool:
     return False
 
 
-class _Examples:
+class Examples:
     """The examples of one source, each with its place."""
 
     def __init__(
@@ -203,7 +203,9 @@ class _Encoding:
         for count, (place, example) in enumerate(examples, start=1):
             sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
             with self.tally.reading(place):
-                chunk.append(_Rendered(place, _keys(sides[0]), [render(side) for side in sides]))
+                chunk.append(
+                    _Rendered(place, example_keys(sides[0]), [render(side) for side in sides])
+                )
                 size += sum(len(p.text) for side in chunk[-1].sides for p in side.passages)
             if count % _ROWS_BETWEEN_NOTICES == 0:
                 log.info("Tokenised %d rows, up to %s. Later runs reuse them.", count, place)
@@ -252,7 +254,7 @@ def _usable(passages: list[Tokens | BadRow]) -> list[Tokens]:
     return [passage for passage in passages if isinstance(passage, Tokens)]
 
 
-def _keys(example: Chat | Text) -> Keys:
+def example_keys(example: Chat | Text) -> Keys:
     if isinstance(example, Text):
         prompt, opening = (
             [example.prompt or example.completion],

@@ -1,5 +1,6 @@
 """Rows as problems: a prompt in token ids, and what rewards need to judge a response."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -17,9 +18,11 @@ from burnish.data.images import Illustrated, illustrated, unread_column
 from burnish.data.messages import as_messages, as_tools, is_chat
 from burnish.data.parts import FACTS, Keys, Part, Table, assemble
 from burnish.data.records import BadRow, Record, Tally
+from burnish.data.rendering import Rendering
 from burnish.data.screening import Screen
-from burnish.data.sources import find_origin, stable_json
+from burnish.data.sources import Origin, find_origin, stable_json
 from burnish.data.tokenising import Encoder
+from burnish.data.wording import Wording
 from burnish.errors import did_you_mean
 from burnish.recipe.data import Columns, Data, Role, Rows, Source
 from burnish.templates import Message
@@ -55,33 +58,56 @@ def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Par
     """`room` is the longest prompt that is kept."""
 
     def prepare(source: Source | Rows, role: Role) -> Table[Problem]:
-        origin, columns = find_origin(source, role), settings.columns_of(source)
-        origin = undecoded(origin) if encoder.processor else origin
-        tally, digest = Tally(settings.skip_bad_rows), xxhash.xxh3_128()
-        screen, kept = Screen(columns, settings.drop_if, tally), []
-        names = filter(None, [*_PROMPTS, *ANSWER_COLUMNS, columns.prompt, columns.answer])
-        for stream, folder in with_folders(origin, {*map(plain_name, names)}):
-            rows = _with_images(screen.filter(stream), columns.images, folder, encoder, tally)
-            for problem in _problems(rows, columns, encoder, tally):
-                digest.update(_content(problem))
-                if (length := len(problem.tokens)) > room:
-                    fit = f"where {room} fit beside sampling.max_new_tokens"
-                    tally.count(
-                        "dropped", "too long", f"{problem.place}, with {length} tokens {fit}"
-                    )
-                else:
-                    kept.append(problem)
-        screen.check_columns_were_seen(origin.name)
-        facts = np.array([_facts(problem) for problem in kept], FACTS)
-        flags = sorted(screen.flags_seen)
-        shown = sum(image.length for problem in kept for image in problem.images)
-        share = shown / max(1, int(facts["tokens"].sum(dtype="int64")))
-        return Table(origin.name, kept.__getitem__, facts, tally, digest.hexdigest(), flags, share)
+        return _table(
+            find_origin(source, role), settings.columns_of(source), settings, encoder, room
+        )
 
     return assemble(settings, prepare)
 
 
-def _content(problem: Problem) -> bytes:
+def load_task_problems(
+    settings: Data, encoder: Encoder | None, wording: Wording | None
+) -> Part[Problem]:
+    """All rows of `settings.train`, however long. Without an encoder, they get no tokens."""
+
+    def prepare(source: Source | Rows, role: Role) -> Table[Problem]:
+        origin, columns = find_origin(source, "task"), settings.columns_of(source)
+        return _table(origin, columns, settings, encoder, math.inf, wording)
+
+    return assemble(settings, prepare)["train"]
+
+
+def _table(
+    origin: Origin,
+    columns: Columns,
+    settings: Data,
+    encoder: Encoder | None,
+    room: float,
+    wording: Wording | None = None,
+) -> Table[Problem]:
+    sees = bool(encoder and encoder.processor)
+    origin = undecoded(origin) if sees else origin
+    tally, digest = Tally(settings.skip_bad_rows), xxhash.xxh3_128()
+    screen, kept = Screen(columns, settings.drop_if, tally), []
+    names = filter(None, [*_PROMPTS, *ANSWER_COLUMNS, columns.prompt, columns.answer])
+    for stream, folder in with_folders(origin, {*map(plain_name, names)}):
+        rows = _with_images(screen.filter(stream), columns.images, folder, sees, tally)
+        for problem in _problems(rows, columns, encoder, wording, tally):
+            digest.update(content_of(problem))
+            if (length := len(problem.tokens)) > room:
+                fit = f"where {room} fit beside sampling.max_new_tokens"
+                tally.count("dropped", "too long", f"{problem.place}, with {length} tokens {fit}")
+            else:
+                kept.append(problem)
+    screen.check_columns_were_seen(origin.name)
+    facts = np.array([_facts(problem) for problem in kept], FACTS)
+    flags = sorted(screen.flags_seen)
+    shown = sum(image.length for problem in kept for image in problem.images)
+    share = shown / max(1, int(facts["tokens"].sum(dtype="int64")))
+    return Table(origin.name, kept.__getitem__, facts, tally, digest.hexdigest(), flags, share)
+
+
+def content_of(problem: Problem) -> bytes:
     """With what its images hold, in place of where they lie."""
     content = stable_json([problem.row, problem.tokens])
     for image in problem.images:
@@ -96,11 +122,11 @@ def _facts(problem: Problem) -> tuple[int, ...]:
 
 
 def _with_images(
-    records: Iterator[Record], column: str | None, folder: Path, encoder: Encoder, tally: Tally
+    records: Iterator[Record], column: str | None, folder: Path, sees: bool, tally: Tally
 ) -> Iterator[tuple[str, Mapping[str, Any], Illustrated | None]]:
     for place, row in records:
         with tally.reading(place):
-            if encoder.processor:
+            if sees:
                 found = illustrated(row, column, folder)
                 yield place, found.row, found
                 continue
@@ -112,34 +138,56 @@ def _with_images(
 def _problems(
     records: Iterator[tuple[str, Mapping[str, Any], Illustrated | None]],
     named: Columns,
-    encoder: Encoder,
+    encoder: Encoder | None,
+    wording: Wording | None,
     tally: Tally,
 ) -> Iterator[Problem]:
     prompt_column, answer_column = named.prompt, named.answer
     while chunk := list(islice(records, _TOKENISED_TOGETHER)):
-        rendered = []
+        rendered: list[tuple[Rendering, Problem]] = []
         for place, row, found in chunk:
             prompt_column = prompt_column or first_present(row, _PROMPTS)
             answer_column = answer_column or first_present(row, ANSWER_COLUMNS)
             with tally.reading(place):
-                prompt, images = _placed(_read_prompt(row, prompt_column), found)
+                prompt, images = _placed(_worded(row, prompt_column, wording), found)
                 column = named.system or first_present(row, NAMES["system"])
                 system = as_text(lookup(row, column), repr(column), required=False)
-                rendering = encoder.renderer.prompt(
-                    prompt, as_tools(row.get("tools"), "'tools'"), system, images
-                )
+                tools = as_tools(row.get("tools"), "'tools'")
                 answer = (scalar_text(lookup(row, answer_column)) or "").strip() or None
-                rendered.append((rendering, Problem(prompt, (), answer, row, place, (), system)))
+                problem = Problem(prompt, (), answer, row, place, (), system)
+                if encoder:
+                    rendered.append(
+                        (encoder.renderer.prompt(prompt, tools, system, images), problem)
+                    )
+                else:
+                    yield problem
                 columns = ", ".join(filter(None, [prompt_column, answer_column]))
                 tally.count("format", f"prompt ({columns})", place)
-        encoded = encoder.encode([item[0].passages[0] for item in rendered], close=False)
-        for tokens, (rendering, problem) in zip(encoded, rendered, strict=True):
-            with tally.reading(place := problem.place):
-                if isinstance(tokens, BadRow):
-                    raise tokens
-                for note in rendering.notes:
-                    tally.count("noted", note, place)
-                yield replace(problem, tokens=tuple(tokens.ids), images=tokens.images)
+        yield from _encoded(rendered, encoder, tally) if encoder else ()
+
+
+def _encoded(
+    rendered: list[tuple[Rendering, Problem]], encoder: Encoder, tally: Tally
+) -> Iterator[Problem]:
+    encoded = encoder.encode([item[0].passages[0] for item in rendered], close=False)
+    for tokens, (rendering, problem) in zip(encoded, rendered, strict=True):
+        with tally.reading(place := problem.place):
+            if isinstance(tokens, BadRow):
+                raise tokens
+            for note in rendering.notes:
+                tally.count("noted", note, place)
+            yield replace(problem, tokens=tuple(tokens.ids), images=tokens.images)
+
+
+def _worded(row: Mapping[str, Any], column: str | None, wording: Wording | None) -> Prompt:
+    """A template that makes its prompt of other columns needs no prompt column."""
+    if wording is None:
+        return _read_prompt(row, column)
+    prompt = _read_prompt(row, column) if column else None
+    if isinstance(prompt, str | None):
+        return wording(row, prompt)
+    *earlier, last = prompt
+    return [*earlier, {**last, "content": wording(row, last["content"])}]
 
 
 def _placed(prompt: Prompt, found: Illustrated | None) -> tuple[Prompt, tuple[Image, ...]]:

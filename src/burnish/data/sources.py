@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
@@ -21,10 +21,12 @@ from burnish.recipe.data import TASK_PREFIX, Role, Rows, Source
 
 log = logging.getLogger(__name__)
 
-_SPLITS: dict[Role, tuple[str, ...]] = {
+_Use = Role | Literal["task"]
+_SPLITS: dict[_Use, tuple[str, ...]] = {
     "train": ("train",),
     "eval": ("validation", "valid", "val", "dev", "eval", "test"),
     "test": ("test",),
+    "task": ("test", "validation", "valid", "val", "dev", "eval"),
 }
 _SYNONYMS = {"training": "train", "testing": "test", "evaluation": "eval"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -75,7 +77,7 @@ def is_hub_id(name: str) -> bool:
     )
 
 
-def find_origin(source: Source | Rows, role: Role) -> Origin:
+def find_origin(source: Source | Rows, role: _Use) -> Origin:
     key = f"data.{role}"
     if isinstance(source, Rows):
         return Origin(key, rows=source.rows)
@@ -102,7 +104,7 @@ def find_origin(source: Source | Rows, role: Role) -> Origin:
     return Origin(source.path, (path,))
 
 
-def _choose_split(available: Iterable[str], source: Source, role: Role) -> str:
+def _choose_split(available: Iterable[str], source: Source, role: _Use) -> str:
     names = sorted(available)
     for name in (source.split,) if source.split else _SPLITS[role]:
         if name in names:
@@ -113,7 +115,7 @@ def _choose_split(available: Iterable[str], source: Source, role: Role) -> str:
     )
 
 
-def _from_task(source: Source, role: Role) -> Origin:
+def _from_task(source: Source, role: _Use) -> Origin:
     name = source.path.removeprefix(TASK_PREFIX)
     held_out = _choose_split(("train", "test"), source, role) == "test"
     if name in TASKS:
@@ -121,7 +123,7 @@ def _from_task(source: Source, role: Role) -> Origin:
     return Origin(source.path, rows=gym_rows(name, held_out, f"data.{role}"))
 
 
-def _from_folder(folder: Path, source: Source, role: Role) -> Origin:
+def _from_folder(folder: Path, source: Source, role: _Use) -> Origin:
     """The files of one split, where their names speak of splits; otherwise all of them."""
     if any((folder / name).exists() for name in _NOT_ROWS) and any(folder.rglob("*.arrow")):
         return _from_saved_dataset(folder, source, role)
@@ -158,7 +160,7 @@ def _split_of(name: Path, asked: str | None) -> str | None:
     return next((word for w in words if (word := _SYNONYMS.get(w, w)) in known), None)
 
 
-def _from_saved_dataset(folder: Path, source: Source, role: Role) -> Origin:
+def _from_saved_dataset(folder: Path, source: Source, role: _Use) -> Origin:
     import datasets
 
     try:
@@ -172,7 +174,7 @@ def _from_saved_dataset(folder: Path, source: Source, role: Role) -> Origin:
     return Origin(source.path, rows=saved)
 
 
-def _from_hub(source: Source, role: Role) -> Origin:
+def _from_hub(source: Source, role: _Use) -> Origin:
     import datasets
 
     try:

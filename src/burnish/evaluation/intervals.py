@@ -67,3 +67,25 @@ def share_estimate(shares: Sequence[float]) -> Estimate:
     return Estimate(
         mean, max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
     )
+
+
+def is_share(metric: str) -> bool:
+    return metric == "accuracy" or "@" in metric
+
+
+def paired_estimate(differences: Sequence[float], of_shares: bool) -> Estimate:
+    """The mean of each problem's difference between two models.
+
+    Shares get Agresti and Min's interval, which adds half a problem to each of the four outcomes.
+    Without that, a few problems that happen to agree would give an interval of no width.
+    """
+    if not of_shares:
+        return mean_estimate(differences)
+    count = len(differences) + 2
+    centre = math.fsum(differences) / count
+    variance = (math.fsum(d * d for d in differences) + 1) / count - centre**2
+    margin = statistics.NormalDist().inv_cdf(_QUANTILE) * math.sqrt(variance / count)
+    mean = statistics.fmean(differences)
+    return Estimate(
+        mean, max(-1.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))
+    )

@@ -47,6 +47,8 @@ class Change:
             setting = self.key.split(".", 2)[2]
             moved = setting == "source" and identity(self.old) == identity(self.new)
             return moved or setting in LIMITS
+        if self.key == "eval.tasks":  # One that changed would give its metrics two meanings.
+            return all(task in self.new for task in self.old)
         if self.key == "method.teacher":  # The manifest holds a server to the model that it had.
             return _is_address(self.old) and _is_address(self.new)
         return any(self.key == free or self.key.startswith(f"{free}.") for free in _FREE)

@@ -25,6 +25,7 @@ from burnish.recipe.methods import Method
 from burnish.recipe.model import Model
 from burnish.recipe.parallel import Parallel
 from burnish.recipe.rewards import RewardItem, RewardSettings
+from burnish.recipe.tasks import Task, check_names
 
 Precision = Literal["fp32", "bf16", "bf16-pure", "fp16"]
 
@@ -53,10 +54,12 @@ class Eval(Section):
     """RL: responses for each held-out prompt."""
     temperature: NonNegative | None = None
     """RL: the temperature of those responses. Default: sampling.temperature."""
+    tasks: OneOrMore[Task] = []
+    """Tasks to score at each evaluation: names, YAML files, or mappings with the keys below."""
     best: Text | None = None
     """A held-out metric, such as eval_loss. The checkpoint that is best by it is always kept."""
     goal: Literal["auto", "min", "max"] = "auto"
-    """Whether lower or higher is better; auto is max for accuracy, reward and margin."""
+    """Whether lower or higher is better; auto is max for accuracy, reward, margin and tasks."""
     finish_with: Literal["best", "last"] = "best"
     """Which weights become the result, if eval.best is set."""
     patience: Count | None = None
@@ -71,6 +74,7 @@ class Eval(Section):
 
     @model_validator(mode="after")
     def _settings_act(self) -> Self:
+        check_names(self.tasks)
         if self.every and self.every_epochs:
             raise ValueError("give every or every_epochs, not both")
         if not self.best and (unused := self.changed("goal", "finish_with", "patience")):
@@ -233,6 +237,18 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if conflict := next(conflicts(self), None):
+        if self.eval.tasks and self.method.name == "reward":
+            raise ValueError("eval.tasks: a reward model writes no text. Remove them")
+        if conflict := next(conflicts(self.model_copy(update={"eval": self._for_rows()})), None):
             raise ValueError(conflict)
         return self
+
+    def _for_rows(self) -> Eval:
+        """The eval settings, less those that the tasks put to use without any held-out rows."""
+        settings = self.eval
+        if not settings.tasks:
+            return settings
+        of_tasks = tuple(f"eval_{task.slug}_" for task in settings.tasks)
+        best = None if (settings.best or "").startswith(of_tasks) else settings.best
+        own = {name: getattr(settings, name) for name in ("limit", "samples", "temperature")}
+        return Eval().model_copy(update={**own, "best": best})

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ from burnish.training.health import Health
 from burnish.training.plan import Plan
 from burnish.training.result import headline
 from burnish.training.selection import Selection
+from burnish.training.tasks import TaskScorer
 from burnish.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,7 @@ class Loop:
         trackers: Trackers,
         check: Callable[[], None],
         checkpoint: Checkpoint | None,
+        spare_sampler: Callable[[], Sampler],
     ) -> None:
         self._plan, self._trainer, self._folder = plan, trainer, folder
         self._display, self._check, self._settings = display, check, plan.recipe.train
@@ -63,11 +66,13 @@ class Loop:
         self._saved_step, self._saved_at = self._at.step, time.monotonic()
         self._trackers, self._selection = trackers, Selection(plan.recipe.eval)
         self._health = Health(plan.steps, folder.samples.path)
+        self._tasks = TaskScorer(plan, trainer, folder, spare_sampler)
+        self._tasks.forget_after(self._at.step)
         if checkpoint:
             trainer.load(checkpoint.path, checkpoint.state)
         self._updates_at_position = trainer.updates_applied
 
-    def run(self, showcase_sampler: Callable[[], Sampler]) -> None:
+    def run(self) -> None:
         baseline, every = self._saving_on_failure(self._begin), self._settings.save_every
         while self._at.step < self._plan.steps and not self._selection.exhausted:
             self._saving_on_failure(lambda: self._step(baseline))
@@ -84,7 +89,7 @@ class Loop:
         self._save_checkpoint()
         self._finish()
         if self._plan.recipe.showcase.prompts:
-            self._show(showcase_sampler())
+            self._show(self._tasks.spare_sampler())
 
     def _begin(self) -> dict[str, float]:
         """Evaluate the untrained model; or, on resume, finish an evaluation that was cut short."""
@@ -166,20 +171,29 @@ class Loop:
         """The held-out metrics, if they are due."""
         step, every = self._at.step, self._plan.eval_every
         due = step in (0, self._plan.steps) or (every and step % every == 0)
-        return self._score("eval", prefix, step) if due else {}
+        if not due:
+            return {}
+        held_out = self._score("eval", prefix, step)
+        with self._advising(step):
+            return held_out | {prefix + k: value for k, value in self._tasks.score(step).items()}
 
     def _score(self, role: Role, prefix: str, step: int) -> dict[str, float]:
         if role not in self._plan.data:
             return {}
         label = "Held-out" if role == "eval" else "Test"
         log.info("Evaluating on %d %s rows.", len(self._plan.data[role]), label.lower())
-        try:
+        with self._advising(step):
             scores = self._trainer.evaluate(role, step)
-        except NonFiniteError as error:
-            raise NonFiniteError(f"At step {step}, {error}. {self._advice()}") from None
         for name, text in headline(scores).items():
             log.info("%s %s at step %d: %s", label, name, step, text)
         return {prefix + key: value for key, value in scores.items()}
+
+    @contextmanager
+    def _advising(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError as error:
+            raise NonFiniteError(f"At step {step}, {error}. {self._advice()}") from None
 
     def _stop_if_diverged(self) -> None:
         streak = self._at.skipped_in_a_row

@@ -63,6 +63,9 @@ class OfflineTrainer:
             return likelihood_metrics(totals, lengths)
         return preference_metrics(totals, self._pair_loss(role, range(len(totals)), lengths))
 
+    def sampler(self) -> None:
+        return None
+
     def save(self, folder: Path) -> dict[str, Any]:
         return {"learner": self.learner.save(folder)}
 

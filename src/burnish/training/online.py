@@ -49,16 +49,19 @@ class OnlineTrainer:
         return replace(result, metrics=result.metrics | clock.metrics())
 
     def evaluate(self, role: Role, step: int) -> dict[str, float]:
-        self._lookahead.raise_if_cut_short()
         plan, recipe, sampling = self._plan, self._plan.recipe, self._plan.sampling
         if recipe.eval.temperature is not None:
             sampling = replace(sampling, temperature=recipe.eval.temperature)
         problems, context = seeded(plan.data[role], recipe.train.seed), Context(step, plan.steps)
-        with self._sampler.serving(self.learner.weight_version) as sample:
+        with self.sampler().serving(self.learner.weight_version) as sample:
             groups = self._judge.attempt(problems, recipe.eval.samples, sample, sampling, context)
         metrics = summarise(groups, plan.rewards.grader) | context.counts
         same_distribution = sampling.temperature == plan.sampling.temperature
         return metrics | (self._distance_to_teacher(groups) if same_distribution else {})
+
+    def sampler(self) -> Sampler:
+        self._lookahead.raise_if_cut_short()
+        return self._sampler
 
     def save(self, folder: Path) -> dict[str, Any]:
         state = {"learner": self.learner.save(folder), "running": asdict(self._running)}

@@ -1,7 +1,8 @@
 """Check a recipe against its model, data and rewards, and settle what it leaves open."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from burnish.data import Encoder, Part, RowOrder, holds_chats, load_examples, load_problems
 from burnish.errors import InputError
+from burnish.evaluation.exams import Exam, Sitting, prepare_exam
 from burnish.evaluation.showcase import showcase_requests
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
@@ -43,6 +45,9 @@ class Plan:
     schedule: Schedule
     per_host: int
     """Processes on each host."""
+    exams: Sequence[Exam]
+    """Those of `eval.tasks`."""
+    closing: ExitStack
 
     @cached_property
     def order(self) -> RowOrder:
@@ -77,6 +82,7 @@ class Plan:
 
     def close(self) -> None:
         self.rewards.close()
+        self.closing.close()
 
 
 @dataclass(frozen=True)
@@ -99,12 +105,18 @@ class OnlinePlan(Plan):
 
     @property
     def longest_episode(self) -> int:
+        """On servers, whose context must hold it, a task's prompt and response count as one."""
+        served = self.exams if self.recipe.engine.is_server else ()
+        return max([self._longest_trained_episode, *(exam.longest for exam in served)])
+
+    @property
+    def _longest_trained_episode(self) -> int:
         return min(self.longest_row + self.response_limit, int(self.recipe.train.max_length))
 
     @property
     def longest_sequence(self) -> int:
         text = self.companions.pretraining
-        return max(self.longest_episode, int(text.facts["longest"].max()) if text else 0)
+        return max(self._longest_trained_episode, int(text.facts["longest"].max()) if text else 0)
 
     def close(self) -> None:
         super().close()
@@ -148,6 +160,10 @@ def make_plan(
         resolved["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
     recipe = with_settings(recipe, resolved | _method_settings(recipe))
     _check_parallel(recipe, source, data)
+    sitting = Sitting(source, int(recipe.train.max_length), hardware.device.type, recipe, check)
+    with ExitStack() as opened:
+        exams = [prepare_exam(task, sitting, opened) for task in recipe.eval.tasks]
+        closing = opened.pop_all()
     processes = recipe.parallel.processes
     usual = (
         math.gcd(processes, _USUAL_GPUS)
@@ -163,6 +179,8 @@ def make_plan(
         steps,
         schedule,
         processes // hosts if hosts else usual,
+        exams,
+        closing,
     )
     if not isinstance(recipe.method, OnlineMethod):
         return Plan(*common)

@@ -85,8 +85,8 @@ def _train(
         ):
             if reference:
                 reference.fill(Scorer(trainer.learner, check))
-            showing = partial(assembly.showcase_sampler, trainer.learner)
-            Loop(plan, trainer, folder, display, trackers, check, checkpoint).run(showing)
+            sampler = partial(assembly.showcase_sampler, trainer.learner)
+            Loop(plan, trainer, folder, display, trackers, check, checkpoint, sampler).run()
 
 
 def _entering(context: Entering, *arguments: Any) -> AbstractContextManager[Any]:

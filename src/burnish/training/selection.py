@@ -11,13 +11,16 @@ from burnish.errors import InputError, did_you_mean
 from burnish.recipe.schema import Eval
 from burnish.runs.outcome import EVAL_PREFIX, evaluation_in
 
-_HIGHER_IS_BETTER = ("accuracy", "reward", "margin")
+_HIGHER_IS_BETTER = ("accuracy", "reward", "margin", "@", "bleu", "rouge", "judge")
 
 
 class Selection:
     def __init__(self, settings: Eval) -> None:
         self._settings = settings
-        rising = any(word in (settings.best or "") for word in _HIGHER_IS_BETTER)
+        metric = settings.best or ""
+        for task in settings.tasks:  # A task's own name says nothing of the direction.
+            metric = metric.removeprefix(f"{EVAL_PREFIX}{task.slug}_")
+        rising = any(word in metric for word in _HIGHER_IS_BETTER)
         self._sign = 1 if settings.goal == "max" or (settings.goal == "auto" and rising) else -1
         self._best = self._last_real_gain = -math.inf
         self._stale = 0

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from burnish.learner import Learner
 from burnish.recipe.data import Role
+from burnish.sampling import Sampler
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Trainer(Protocol):
     def step(self, step: int, cursor: int) -> StepResult: ...
 
     def evaluate(self, role: Role, step: int) -> dict[str, float]: ...
+
+    def sampler(self) -> Sampler | None:
+        """The one that it learns from, if any, free for other work between steps."""
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write all its tensors but the policy's weights, and return the rest of its state."""

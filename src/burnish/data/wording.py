@@ -1,0 +1,41 @@
+"""Make a prompt of a row with a task's Jinja template."""
+
+from collections.abc import Mapping
+from string import ascii_uppercase
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, UndefinedError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from burnish.data.columns import plain_name
+from burnish.data.records import BadRow
+from burnish.errors import InputError, first_line
+
+_JINJA = ImmutableSandboxedEnvironment(
+    undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+)
+
+
+class Wording:
+    def __init__(self, template: str, chat: bool) -> None:
+        """`chat` is whether the model has a chat template."""
+        self._known = {"chat": chat, "letters": ascii_uppercase}
+        try:
+            self._template = _JINJA.from_string(template)
+        except TemplateSyntaxError as error:
+            raise InputError(f"prompt: line {error.lineno} is not valid Jinja: {error}.") from None
+
+    def __call__(self, row: Mapping[str, Any], prompt: Any) -> str:
+        """`prompt` is the value of the row's prompt column, whatever that is called, or None."""
+        columns = {name(key): value for name in (plain_name, str) for key, value in row.items()}
+        own = {} if prompt is None else {"prompt": prompt}
+        try:
+            text = self._template.render(self._known | columns | own | {"row": row})
+        except UndefinedError as error:
+            names = ", ".join(map(str, row))
+            raise BadRow(f"in the prompt template, {error}. The columns are: {names}") from None
+        except Exception as error:  # A template can fail as any Python expression can.
+            raise BadRow(f"the prompt template fails: {first_line(error)}") from None
+        if not text.strip():
+            raise BadRow("the prompt template gives no text")
+        return text

@@ -1,0 +1,113 @@
+"""Have a model answer a task's problems, a batch at a time, and keep every scored response."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from burnish.evaluation.exams import Exam
+from burnish.evaluation.metrics import Record
+from burnish.evaluation.responses import Outcome
+from burnish.evaluation.results import RESPONSES_FILE
+from burnish.recipe.environment import redact
+from burnish.rewards import Context
+from burnish.runs.journal import Journal
+from burnish.runs.writing import reporting_write_failure
+from burnish.sampling import Sample
+from burnish.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+# Slots stand idle as a batch ends, and an interruption loses the batch in progress.
+_FILLS_IN_A_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Answering:
+    exam: Exam
+    sample: Sample
+    slots: int
+    """Responses that the engine works on at a time."""
+    seed: int
+    steps_done: int = 0
+    """This and `steps` are for rewards that ask where training stands."""
+    steps: int = 0
+
+    def into(self, folder: Path) -> list[list[Record]]:
+        """Each problem's records. Those that `folder` holds are taken to be of this very work.
+
+        A batch is kept or repeated whole, since its makeup affects rounding. One in which a reward
+        failed is repeated.
+        """
+        journal, task = Journal(folder / RESPONSES_FILE), self.exam.task
+        with reporting_write_failure(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        done = {(own["problem"], own["sample"]): own for own in journal}
+        journal.replace(done.values())  # Without any line that a crash cut short.
+        total, indices = len(self.exam.problems), range(len(self.exam.problems))
+        size = max(1, _FILLS_IN_A_BATCH * self.slots // task.samples)
+        for batch in (indices[start : start + size] for start in indices[::size]):
+            wanted = [(index, n) for index in batch for n in range(task.samples)]
+            if all(key in done and done[key]["unscored"] != "failed" for key in wanted):
+                continue
+            journal.append(records := redact(list(self._answer(batch))))
+            journal.sync()
+            done |= {(own["problem"], own["sample"]): own for own in records}
+            if total > size:
+                log.info("%s: %d of %d problems are answered.", task.name, batch.stop, total)
+        journal.replace(done[key] for key in sorted(done))
+        return [[done[index, n] for n in range(task.samples)] for index in indices]
+
+    def _answer(self, batch: Sequence[int]) -> Iterator[dict[str, Any]]:
+        exam, task = self.exam, self.exam.task
+        limits = {index: exam.limit(exam.problems[index]) for index in batch}
+        for limit, alike in groupby(sorted(batch, key=limits.__getitem__), limits.__getitem__):
+            indices = list(alike)
+            if not limit:
+                yield from (self._record(i, n) for i in indices for n in range(task.samples))
+                continue
+            seeded = [(derive_seed(self.seed, task.slug, i), exam.problems[i]) for i in indices]
+            settings = replace(exam.sampling, max_new_tokens=limit)
+            context = Context(self.steps_done, self.steps)
+            groups = exam.judge.attempt(seeded, task.samples, self.sample, settings, context)
+            for index, group in zip(indices, groups, strict=True):
+                for number, outcome in enumerate(group):
+                    yield self._record(index, number) | self._findings(outcome)
+
+    def _record(self, index: int, sample: int) -> dict[str, Any]:
+        """As it stays if the prompt leaves no room for a response."""
+        problem = self.exam.problems[index]
+        return {
+            "problem": index,
+            "sample": sample,
+            "prompt": problem.prompt,
+            "response": "",
+            "reference": problem.answer,
+            "score": None,
+            "correct": None,
+            "rewards": {},
+            "tokens": 0,
+            "stop_reason": None,
+            "unscored": "too long",
+        }
+
+    def _findings(self, outcome: Outcome) -> dict[str, Any]:
+        transcript, score, grader = (
+            outcome.transcript,
+            outcome.score,
+            self.exam.judge.rewards.grader,
+        )
+        verdict = score.parts.get(grader) if grader else score.reward
+        return {
+            "response": transcript.text,
+            "score": score.reward,
+            "correct": None if verdict is None else verdict == 1,  # Partial credit is not right.
+            "rewards": score.parts,
+            "tokens": len(transcript.tokens),
+            "stop_reason": transcript.ending,
+            "unscored": score.gap,
+            **({"messages": list(transcript.messages)} if transcript.messages else {}),
+            **({"logged": outcome.extras} if outcome.extras else {}),
+        }

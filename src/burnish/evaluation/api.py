@@ -1,0 +1,71 @@
+"""`burnish.evaluate`. What can be refused without torch is refused before it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from burnish.console import Notices
+from burnish.evaluation.results import Evaluation, TaskResult, read_evaluation
+from burnish.recipe.engine import Engine
+from burnish.recipe.environment import without_secrets
+from burnish.recipe.task_loading import TaskSource, load_engine, load_tasks
+
+__all__ = ["Evaluation", "TaskResult", "check_tasks", "evaluate", "read_evaluation"]
+
+
+def evaluate(
+    model: str | Path,
+    task: TaskSource | Sequence[TaskSource],
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+    output: str | Path | None = None,
+    run: str | Path | None = None,
+    against: str | Path | None = None,
+    engine: Engine | Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+    check: Callable[[], None] = lambda: None,
+) -> Evaluation:
+    """Score a model, adapter, run or checkpoint. Calling it again resumes, or reuses, the work.
+
+    Each task is a name, a YAML file, a mapping or a `Task`. `run` is the run whose rows, prompt
+    format and reward held_out uses; by default, the model's own. `against` is a second model, or
+    `base` for the run's, which is given the same problems, seeds and precision. `engine` is as in a
+    recipe. `check` is called often, and may raise to abandon the work.
+
+    Raises `InputError` for wrong input.
+    """
+    tasks, settings = load_tasks(task), load_engine(engine)
+    with without_secrets(), Notices():
+        from burnish.evaluation.session import Session
+        from burnish.evaluation.subjects import open_subject
+
+        subject = open_subject(model, run, device, precision, trust_remote_code)
+        session, folder = (
+            Session(tasks, seed, settings, check),
+            output and Path(output).expanduser(),
+        )
+        if against is None:
+            return session.evaluate(subject, folder or subject.folder)
+        run = subject.run.path if subject.run else None
+        if against == "base" and subject.run and not Path(against).exists():
+            against = subject.run.manifest["recipe"]["model"]["name"]
+        other = open_subject(against, run, device, subject.precision, trust_remote_code)
+        first = session.evaluate(subject, folder or subject.folder)
+        apart = folder or other.folder == subject.folder
+        second = session.evaluate(other, first.folder / "against" if apart else other.folder)
+        compared = replace(first, against=second)
+        compared.differences()  # It refuses results that cannot be paired.
+        return compared
+
+
+def check_tasks(tasks: TaskSource | Sequence[TaskSource]) -> None:
+    """Raise `InputError` for a task whose settings, rows or rewards are wrong. No model loads."""
+    checked = load_tasks(tasks)
+    with without_secrets():
+        from burnish.evaluation.exams import check_without_model
+
+        for task in checked:
+            check_without_model(task)

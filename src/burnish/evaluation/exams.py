@@ -1,0 +1,189 @@
+"""A task made ready for one model: its problems in tokens, its rewards and its metrics."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+from burnish.console import counted
+from burnish.data import Encoder, Problem
+from burnish.data.problems import content_of, load_task_problems
+from burnish.data.sources import stable_json
+from burnish.data.wording import Wording
+from burnish.errors import InputError
+from burnish.evaluation.metrics import choose_metrics
+from burnish.evaluation.playing import Player
+from burnish.evaluation.responses import Judge
+from burnish.evaluation.splits import Asked, held_out_problems
+from burnish.model import ModelSource
+from burnish.recipe import Recipe
+from burnish.recipe.data import Data
+from burnish.recipe.environment import redact
+from burnish.recipe.methods import OnlineMethod
+from burnish.recipe.rewards import LIMITS, RewardSettings
+from burnish.recipe.tasks import Task
+from burnish.rewards import Rewards
+from burnish.rewards.environments import Environment
+from burnish.sampling import SamplingSettings
+
+log = logging.getLogger(__name__)
+
+_USUAL_NEW_TOKENS, _LIMITS_IN_A_CONTEXT = 2048, 16
+
+
+@dataclass(frozen=True)
+class Exam:
+    task: Task
+    """With its rewards, metrics and response limit settled."""
+    problems: Sequence[Problem]
+    skipped: int
+    """Rows that could not be read."""
+    judge: Judge
+    sampling: SamplingSettings
+    context: int
+    """The longest that a prompt and its response may be."""
+
+    def limit(self, problem: Problem) -> int:
+        """What the context leaves is rounded down, so that many prompts still share a batch."""
+        room, step = self.context - len(problem.tokens), self.context // _LIMITS_IN_A_CONTEXT
+        if room >= self.sampling.max_new_tokens:
+            return self.sampling.max_new_tokens
+        return max(0, room - room % step if 0 < step < room else room)
+
+    @property
+    def longest(self) -> int:
+        if self.judge.player:
+            return self.context
+        lengths = (len(p.tokens) + self.limit(p) for p in self.problems if self.limit(p))
+        return max(lengths, default=1)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the responses and their scores, besides the weights and the seed."""
+        player, sampling = self.judge.player, self.sampling
+        rewards = [RewardSettings.of(item) for item in self.task.reward]
+        settings = [
+            [self.task.slug, self.task.samples, self.context],
+            [repr(replace(sampling, stop_ids=frozenset())), sorted(sampling.stop_ids)],
+            [own.model_dump(exclude={*LIMITS}) for own in rewards],
+            self.judge.rewards.fingerprints,
+            player and [player.environment.fingerprint, player.environment.settings.model_dump()],
+        ]
+        digest = xxhash.xxh3_128(stable_json(settings))
+        for problem in self.problems:
+            digest.update(content_of(problem) + stable_json(problem.answer))
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Sitting:
+    """The model that tasks are prepared for, and the run whose held-out rows they may use."""
+
+    source: ModelSource
+    context: int
+    device: str
+    run: Recipe | None
+    check: Callable[[], None]
+
+
+def prepare_exam(task: Task, sitting: Sitting, closing_later: ExitStack) -> Exam:
+    source, run = sitting.source, sitting.run if task.is_held_out else None
+    with _naming(task):
+        if task.is_held_out and run is None:
+            raise InputError("the model is not from a run. Name the run whose rows to use: --run.")
+        task = _as_in_run(task, run) if run else task
+        own = run.data.system_prompt if run else source.tokens.prompting.system_prompt
+        encoder = Encoder.of(source, task.system_prompt or own)
+        if run and task.data is None:
+            asked = held_out_problems(run, encoder, task.limit, sitting.check)
+        else:
+            asked = _own_problems(task, encoder)
+        rewards = Rewards(
+            task.reward, sitting.device, check=sitting.check, tokenizer=source.tokenizer
+        )
+        closing_later.callback(rewards.close)
+        rewards.check(asked.problems)
+        player = _player(run, encoder, sitting, closing_later)
+        metrics = choose_metrics(task, rewards.grader, asked.problems, bool(player))
+    limit = _USUAL_NEW_TOKENS if task.max_new_tokens == "auto" else task.max_new_tokens
+    task = task.model_copy(update={"metrics": metrics, "max_new_tokens": limit})
+    drawing = task.temperature, task.top_p, task.top_k, task.repetition_penalty
+    sampling = SamplingSettings(limit, source.tokens.stop_ids, *drawing)
+    skipped = sum(entry["rows"] for entry in asked.dropped.values())
+    judge = Judge(source.tokenizer, rewards, player)
+    exam = Exam(task, asked.problems, skipped, judge, sampling, sitting.context)
+    for warning in _warnings(exam, asked):
+        log.warning("task %s: %s", task.name, warning)
+    return exam
+
+
+def check_without_model(task: Task) -> None:
+    """The rows of held_out are a run's, so they can be checked only with one."""
+    with _naming(task), closing(Rewards(task.reward)) as rewards:
+        if task.is_held_out:
+            return
+        problems = _own_problems(task, None).problems
+        rewards.check(problems)
+        choose_metrics(task, rewards.grader, problems, False)
+
+
+def _as_in_run(task: Task, run: Recipe) -> Task:
+    if not isinstance(run.method, OnlineMethod):
+        return task
+    limit = run.sampling.max_new_tokens if task.max_new_tokens == "auto" else task.max_new_tokens
+    own: dict[str, Any] = {"reward": task.reward or run.reward, "max_new_tokens": limit}
+    if task.data is not None and not task.changed("columns"):
+        own["columns"] = run.data.columns
+    return task.model_copy(update=own)
+
+
+def _own_problems(task: Task, encoder: Encoder | None) -> Asked:
+    reading = {"train": task.data, "columns": task.columns, "skip_bad_rows": task.skip_bad_rows}
+    chat = encoder is None or encoder.template is not None
+    wording = Wording(task.prompt, chat) if task.prompt else None
+    try:
+        part = load_task_problems(Data.model_validate({**reading, "eval": None}), encoder, wording)
+    except InputError as error:
+        message = str(error).replace("data.task", "data").replace("data.train", "data")
+        for key in ("columns", "skip_bad_rows"):
+            message = message.replace(f"data.{key}", key)
+        raise InputError(message.replace("no task split", "no test split")) from None
+    return Asked(list(part.first(task.limit)), part.events("dropped"), part.events("noted"))
+
+
+def _player(
+    run: Recipe | None, encoder: Encoder, sitting: Sitting, closing_later: ExitStack
+) -> Player | None:
+    if not (run and run.environment):
+        return None
+    environment = closing_later.enter_context(closing(Environment(run.environment, sitting.check)))
+    return Player(environment, encoder, min(sitting.context, int(run.train.max_length)))
+
+
+def _warnings(exam: Exam, asked: Asked) -> Iterator[str]:
+    for reason, entry in asked.dropped.items():
+        yield f"left out {counted(entry['rows'], 'row')} as {reason}. First: {entry['first']}."
+    for reason, entry in asked.noted.items():
+        yield f"{counted(entry['rows'], 'row')}: each {reason}. First: {entry['first']}."
+    limits, wanted = [exam.limit(p) for p in exam.problems], exam.sampling.max_new_tokens
+    if not any(limits):
+        raise InputError(f"task {exam.task.name}: no prompt fits in {exam.context} tokens.")
+    if unfit := limits.count(0):
+        yield f"no room for a response to {counted(unfit, 'prompt')}, which will have no score."
+    if lowered := [limit for limit in limits if 0 < limit < wanted]:
+        yield (
+            f"a context of {exam.context} tokens has no room for {wanted} new ones after "
+            f"{counted(len(lowered), 'prompt')}. The lowest limit is {min(lowered)}."
+        )
+
+
+@contextmanager
+def _naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(redact(f"task {task.name}: {error}")) from None

@@ -1,0 +1,184 @@
+"""What an evaluation found, as objects, as text and as `evaluation.json`. It needs no torch."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from burnish.console import counted, printable
+from burnish.errors import InputError
+from burnish.evaluation.intervals import Estimate, is_share, paired_estimate
+from burnish.runs.journal import Journal
+from burnish.runs.writing import write_text
+
+FORMAT_VERSION = 1
+SUMMARY_FILE, RESPONSES_FILE = "evaluation.json", "responses.jsonl"
+CORPUS_BLEU = "bleu"
+"""The one metric that is not the mean of its problems' scores."""
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    name: str
+    headline: str
+    """The name of the main metric."""
+    metrics: dict[str, Estimate]
+    """A metric is NaN if no problem has a score."""
+    by_problem: dict[str, list[float | None]] = field(repr=False)
+    """For each metric, each problem's score, in the task's order."""
+    counts: dict[str, Any]
+    """problems, responses, truncated, unscored, skipped_rows and the mean response_length."""
+    settings: dict[str, Any] = field(repr=False)
+    rows: str = field(repr=False)
+    """A fingerprint of the problems' rows, which two results must share to be paired."""
+    folder: Path
+
+    def responses(self) -> Iterator[dict[str, Any]]:
+        return iter(Journal(self.folder / RESPONSES_FILE))
+
+    def differences(self, other: "TaskResult") -> dict[str, Estimate]:
+        """This one's scores less the other's, over the problems that have a score in both."""
+        if self.rows != other.rows:
+            raise InputError(f"task {self.name}: the two models were not given the same problems.")
+        found = {}
+        for name in (n for n in self.by_problem if n in other.by_problem and n != CORPUS_BLEU):
+            pairs = zip(self.by_problem[name], other.by_problem[name], strict=True)
+            if gaps := [a - b for a, b in pairs if a is not None and b is not None]:
+                found[name] = paired_estimate(gaps, is_share(name))
+        return found
+
+    def as_metrics(self) -> dict[str, float]:
+        """Flat, as in a line of a run's metrics."""
+        estimates = (estimate.as_metrics(name) for name, estimate in self.metrics.items())
+        return {key: value for own in estimates for key, value in own.items()} | self.counts
+
+    def describe_headline(self) -> str:
+        return f"{self.headline} {_in_words(self.metrics[self.headline], self.headline)}"
+
+    def describe(self) -> str:
+        counts = self.counts
+        skipped = f", {counted(n, 'row')} skipped" if (n := counts["skipped_rows"]) else ""
+        return (
+            f"{counted(counts['problems'], 'problem')}, {counted(counts['responses'], 'response')} "
+            f"of {counts['response_length']:.0f} tokens on average, {counts['truncated']:,} "
+            f"truncated, {counts['unscored']:,} unscored{skipped}"
+        )
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    step: int | None
+    """How many steps of its run the weights have had, which is 0 for the base; else None."""
+    seed: int
+    precision: str
+    engine: str
+    weights: str = field(repr=False)
+    """Their fingerprint."""
+    tasks: dict[str, TaskResult]
+    folder: Path
+    against: "Evaluation | None" = None
+    """The evaluation of the model that this one was compared with."""
+
+    def differences(self, other: "Evaluation | None" = None) -> dict[str, dict[str, Estimate]]:
+        """By task and metric: this model less the other, which by default is `against`."""
+        theirs = other.tasks if (other := other or self.against) else {}
+        return {n: own.differences(theirs[n]) for n, own in self.tasks.items() if n in theirs}
+
+    def summary(self) -> str:
+        gaps, other, lines = (
+            self.differences(),
+            self.against,
+            [f"{self.model}, in {self.precision}"],
+        )
+        lines += [f"against {other.model}, in {other.precision}"] if other else []
+        for name, result in self.tasks.items():
+            lines += ["", f"{name}: {result.describe()}"]
+            lines += [f"  against: {other.tasks[name].describe()}"] if other else []
+            for metric, estimate in result.metrics.items():
+                lines += [_line(metric, estimate, metric)]
+                if other and (theirs := other.tasks[name].metrics.get(metric)):
+                    lines += [_line("  against", theirs, metric)]
+                if gap := gaps.get(name, {}).get(metric):
+                    lines += [f"{_line('  difference', gap, metric)}: {_verdict(gap)}"]
+        return printable("\n".join([*lines, "", f"The responses are in {self.folder}"]))
+
+    def as_json(self) -> dict[str, Any]:
+        """What `burnish eval --json` prints: all but each problem's scores."""
+        content: dict[str, Any] = self._stored() | {"folder": str(self.folder)}
+        for name, task in content["tasks"].items():
+            del task["by_problem"]
+            task["folder"] = str(self.tasks[name].folder)
+        if self.against:
+            content["against"] = self.against.as_json()
+            content["differences"] = {
+                task: {name: _plain(gap) | {"verdict": _verdict(gap)} for name, gap in own.items()}
+                for task, own in self.differences().items()
+            }
+        return content
+
+    def save(self) -> None:
+        write_text(self.folder / SUMMARY_FILE, json.dumps(self._stored()) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / SUMMARY_FILE
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{folder} was written by a newer Burnish. Upgrade to open it.")
+            tasks = {name: _task(name, own, folder) for name, own in stored.pop("tasks").items()}
+            return cls(**stored, tasks=tasks, folder=folder)
+        except OSError:
+            raise InputError(f"{folder} holds no finished evaluation: no {SUMMARY_FILE}.") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(f"{path} is damaged. Remove it, and evaluate again.") from None
+
+    def _stored(self) -> dict[str, Any]:
+        names = ("model", "step", "seed", "precision", "engine", "weights")
+        tasks = {
+            name: {
+                "headline": own.headline,
+                "metrics": {metric: _plain(estimate) for metric, estimate in own.metrics.items()},
+                **{key: getattr(own, key) for key in ("counts", "settings", "rows", "by_problem")},
+                "folder": own.folder.name,
+            }
+            for name, own in self.tasks.items()
+        }
+        own = {name: getattr(self, name) for name in names}
+        return {"format_version": FORMAT_VERSION, **own, "tasks": tasks}
+
+
+def read_evaluation(folder: str | Path) -> Evaluation:
+    """Open a finished evaluation, without loading its model."""
+    return Evaluation.read(Path(folder).expanduser())
+
+
+def _task(name: str, stored: Mapping[str, Any], folder: Path) -> TaskResult:
+    unknown = {"value": math.nan, "low": -math.inf, "high": math.inf}
+    metrics = {
+        metric: Estimate(**unknown | {k: v for k, v in own.items() if v is not None})
+        for metric, own in stored["metrics"].items()
+    }
+    return TaskResult(
+        name, **{**stored, "metrics": metrics, "folder": folder / Path(stored["folder"]).name}
+    )
+
+
+def _plain(estimate: Estimate) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {key: value if math.isfinite(value) else None for key, value in vars(estimate).items()}
+
+
+def _line(label: str, estimate: Estimate, metric: str) -> str:
+    return f"  {label:<14} {_in_words(estimate, metric)}"
+
+
+def _in_words(estimate: Estimate, metric: str) -> str:
+    return "has no score" if math.isnan(estimate.value) else estimate.describe(is_share(metric))
+
+
+def _verdict(gap: Estimate) -> str:
+    return "higher" if gap.low > 0 else "lower" if gap.high < 0 else "inconclusive"

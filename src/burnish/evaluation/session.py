@@ -1,0 +1,95 @@
+"""Evaluate one model on some tasks, in a folder that keeps the work for later calls."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from burnish.console import counted
+from burnish.errors import InputError
+from burnish.evaluation.answering import Answering
+from burnish.evaluation.drawn import Remembering
+from burnish.evaluation.engines import LazyEngine
+from burnish.evaluation.exams import Exam, Sitting, prepare_exam
+from burnish.evaluation.marking import mark
+from burnish.evaluation.results import SUMMARY_FILE, Evaluation
+from burnish.evaluation.serving import check_servable
+from burnish.evaluation.subjects import Subject, recipe_of
+from burnish.model.process import without_progress_bars
+from burnish.recipe.engine import Engine
+from burnish.recipe.environment import redact
+from burnish.recipe.tasks import Task
+from burnish.runs.writing import clear_unfinished
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Session:
+    tasks: Sequence[Task]
+    seed: int
+    engine: Engine
+    check: Callable[[], None]
+
+    def evaluate(self, subject: Subject, folder: Path) -> Evaluation:
+        with without_progress_bars(), ExitStack() as closing:
+            exams = self._exams(subject, closing)
+            closing.enter_context(_holding(folder))
+            how = self.seed, subject.precision, self.engine.name, subject.weights
+            result = Evaluation(redact(subject.name), subject.step, *how, tasks={}, folder=folder)
+            earlier = _earlier(result)
+            engine = LazyEngine(subject, self.engine, exams, folder, self.check, closing)
+            sampler = repr(how[1:])
+            for exam in exams:
+                task, count = exam.task, counted(len(exam.problems), "problem")
+                log.info("Evaluating %s on %s: %s.", subject.name, task.name, count)
+                # Graders are part of Burnish, so another version scores again.
+                work = repr([exam.fingerprint, how, version("burnish")]).encode()
+                own = folder / f"{task.slug[:80]}-{xxhash.xxh3_64_hexdigest(work)}"
+                sample = Remembering(partial(engine.sample, exam), folder / "drawn", sampler)
+                groups = Answering(exam, sample, engine.slots(exam), self.seed).into(own)
+                result.tasks[task.name] = mark(exam, groups, own)
+            replace(result, tasks=earlier.tasks | result.tasks).save()
+            return result
+
+    def _exams(self, subject: Subject, closing: ExitStack) -> list[Exam]:
+        needs_run = any(task.is_held_out for task in self.tasks)
+        run = recipe_of(subject.run) if subject.run and needs_run else None
+        device = subject.hardware.device.type
+        sitting = Sitting(subject.source, subject.context, device, run, self.check)
+        exams = [prepare_exam(task, sitting, closing) for task in self.tasks]
+        if self.engine.is_server:
+            check_servable(subject, exams)
+        return exams
+
+
+def _earlier(new: Evaluation) -> Evaluation:
+    """The folder's other tasks stay in its summary, if they were scored in the same way."""
+    if not (new.folder / SUMMARY_FILE).exists():
+        return new
+    old, same = Evaluation.read(new.folder), ("weights", "seed", "precision", "engine")
+    return old if all(getattr(old, key) == getattr(new, key) for key in same) else new
+
+
+@contextmanager
+def _holding(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"output: another process is at work in {folder}. Wait, or choose another output."
+        ) from None
+    except OSError as error:
+        raise InputError(f"output: cannot use {folder}: {error.strerror}.") from None
+    try:
+        clear_unfinished(folder)
+        yield
+    finally:
+        lock.release()

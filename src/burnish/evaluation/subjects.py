@@ -1,0 +1,147 @@
+"""The model to evaluate: where it comes from, and how it is prompted and run."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import xxhash
+
+from burnish.errors import InputError, did_you_mean
+from burnish.model import Hardware, ModelSource, choose_hardware, open_model, open_trained
+from burnish.model.configuring import context_length
+from burnish.model.loading import frozen_hardware
+from burnish.model.locating import Location
+from burnish.model.tokens import Prompting
+from burnish.recipe import Recipe, load_recipe
+from burnish.recipe.model import Dropout, Model
+from burnish.recipe.schema import Precision
+from burnish.runs import RunFolder, check_starting_point
+from burnish.runs.outcome import BEST_STEP, find_run
+
+EVALUATIONS_FOLDER = "evaluations"
+
+_LENGTH_WITHOUT_CONTEXT = 8192
+_MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "*.py")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    source: ModelSource
+    hardware: Hardware
+    run: RunFolder | None
+    """The run whose rows held_out uses."""
+    step: int | None
+    """Where in that run the weights are from, if they are."""
+    folder: Path
+    """Where its evaluations go by default."""
+
+    @property
+    def context(self) -> int:
+        return context_length(self.source.config) or _LENGTH_WITHOUT_CONTEXT
+
+    @property
+    def precision(self) -> str:
+        """Master weights play no part in sampling."""
+        return self.hardware.precision.removesuffix("-pure")
+
+    @cached_property
+    def weights(self) -> str:
+        """Of every byte, since training may move only a few weights."""
+        source = self.source
+        settings = source.settings.model_dump_json(include={"config", "processor", "quantization"})
+        places = [_digest(place) for place in (source.adapter, source.base) if place]
+        return xxhash.xxh3_128_hexdigest(repr([places, settings, source.vocabulary]).encode())
+
+
+def open_subject(
+    model: str | Path, run: str | Path | None, device: str, precision: str, trust_remote_code: bool
+) -> Subject:
+    name, path = str(model), Path(model).expanduser()
+    check_starting_point(path)
+    own = find_run(path) if path.is_dir() else None
+    folder = find_run(Path(run).expanduser()) if run else own
+    if run and folder is None:
+        raise InputError(f"run: {run} is not a run's folder. Give one that holds a manifest.json.")
+    step: int | None
+    if folder and _is_base(name, folder):
+        source, step, place = (
+            _open_base(folder, trust_remote_code),
+            0,
+            folder.path / EVALUATIONS_FOLDER / "base",
+        )
+    else:
+        source = open_trained(name, trust_remote_code=trust_remote_code)
+        step, place = _place(path, own)
+    if source.scalar:
+        raise InputError(f"{name} is a reward model, so it cannot write text.")
+    if precision == "auto" and (trained := folder if step == 0 else own):
+        precision = trained.manifest["recipe"]["precision"]
+    hardware = _hardware(source, device, precision)
+    return Subject(
+        name, replace(source, trained_dtype=hardware.dtype), hardware, folder, step, place
+    )
+
+
+def recipe_of(run: RunFolder) -> Recipe:
+    """Without what only served training, which may name secrets that are not set here."""
+    stored = run.manifest["recipe"]
+    needed = ("model", "method", "data", "reward", "environment", "train", "output")
+    settings = {key: stored[key] for key in needed if key in stored}
+    if "reward" in stored:
+        settings["sampling"] = stored["sampling"]
+    return load_recipe(settings)
+
+
+def _is_base(name: str, run: RunFolder) -> bool:
+    base = run.manifest["recipe"]["model"]["name"]
+    return Path(name).expanduser().resolve() == Path(base).expanduser().resolve()
+
+
+def _open_base(run: RunFolder, trust_remote_code: bool) -> ModelSource:
+    """As the run had it before its first step: with its template, prompting and quantisation."""
+    stored: dict[str, Any] = run.manifest["recipe"]
+    trained = Model.model_validate(stored["model"])
+    unchanged = {"dropout": Dropout(), "router_loss": 0.0, "trust_remote_code": trust_remote_code}
+    prompting = Prompting(
+        stored["data"].get("system_prompt"), stored["data"].get("template_args", {})
+    )
+    settings = trained.model_copy(update=unchanged)
+    source = open_model(settings, run.manifest["model"]["revision"], None, prompting)
+    if source.adapter or source.tokens.new or source.settings.quantization != "none":
+        return source
+    return replace(source, settings=source.settings.model_copy(update={"lora": None}))
+
+
+def _place(path: Path, run: RunFolder | None) -> tuple[int | None, Path]:
+    if run is None:
+        return None, Path(EVALUATIONS_FOLDER, path.resolve().name)
+    if found := re.fullmatch(r"step-(\d+)", path.resolve().name):
+        return int(found[1]), run.path / EVALUATIONS_FOLDER / found[0]
+    step = None
+    with suppress(IndexError):
+        last = list(run.metrics)[-1]
+        step = last.get(BEST_STEP, last["step"])
+    return step, run.path / EVALUATIONS_FOLDER / "final"
+
+
+def _hardware(source: ModelSource, device: str, precision: str) -> Hardware:
+    if precision == "auto":
+        return frozen_hardware(source, device)
+    if precision not in (known := get_args(Precision)):
+        raise InputError(f"precision: there is no {precision!r}. {did_you_mean(precision, known)}")
+    return choose_hardware(device, cast(Precision, precision))
+
+
+def _digest(place: Location) -> str:
+    if place.commit:
+        return place.commit
+    digest = xxhash.xxh3_128()
+    for path in sorted(path for kind in _MODEL_FILES for path in Path(place.name).glob(kind)):
+        with path.open("rb") as file:
+            while block := file.read(2**20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,58 @@
+"""Check tasks, and an engine, that are given outside a recipe."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from pydantic import ValidationError
+
+from burnish.errors import InputError
+from burnish.recipe.engine import Engine
+from burnish.recipe.environment import redact
+from burnish.recipe.explaining import explain
+from burnish.recipe.fields import Section
+from burnish.recipe.schema import Eval
+from burnish.recipe.tasks import Task, check_names
+
+TaskSource = Task | Mapping[str, Any] | str | PathLike[str]
+
+
+class _AsInRecipe(Section):
+    """Under a recipe's keys, mistakes are explained as they are there."""
+
+    eval: Eval = Eval()
+    engine: Engine = Engine()
+
+
+def load_tasks(given: TaskSource | Sequence[TaskSource]) -> list[Task]:
+    sources = list(given) if isinstance(given, list | tuple) else [given]
+    if not sources:
+        raise InputError("task: name at least one, such as gsm8k.")
+    tasks = [_checked({"eval": {"tasks": [one]}}, _label(one)).eval.tasks[0] for one in sources]
+    try:
+        check_names(tasks)
+    except ValueError as error:
+        raise InputError(f"task: {error}.") from None
+    return tasks
+
+
+def load_engine(given: Engine | Mapping[str, Any] | None) -> Engine:
+    engine = _checked({"engine": given or {}}, "").engine
+    if idle := engine.changed("lag", "sleep", "weights_folder"):
+        raise InputError(f"engine.{idle[0]} is for training. Remove it.")
+    return engine
+
+
+def _checked(settings: dict[str, Any], label: str) -> _AsInRecipe:
+    try:
+        return _AsInRecipe.model_validate(settings)
+    except ValidationError as error:
+        lines = (
+            line.replace("eval.tasks.", "").removeprefix("eval.tasks: ") for line in explain(error)
+        )
+        raise InputError(redact(label + "\n  ".join(lines))) from None
+
+
+def _label(source: Any) -> str:
+    name = source.get("name") if isinstance(source, Mapping) else source
+    return f"task {name}: " if isinstance(name, str | PathLike) else "task: "

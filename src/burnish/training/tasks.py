@@ -1,0 +1,61 @@
+"""Score a recipe's `eval.tasks` with the weights in training."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+from burnish.evaluation.answering import Answering
+from burnish.evaluation.marking import mark
+from burnish.evaluation.results import Evaluation
+from burnish.evaluation.subjects import EVALUATIONS_FOLDER
+from burnish.recipe.environment import redact
+from burnish.runs import RunFolder
+from burnish.runs.writing import remove_folder
+from burnish.sampling import Sampler
+from burnish.training.plan import Plan
+from burnish.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "training-step-"
+# Nothing is resumed within a step, so batches only bound what is held in memory.
+_SLOTS = 512
+
+
+class TaskScorer:
+    def __init__(
+        self, plan: Plan, trainer: Trainer, folder: RunFolder, sampler: Callable[[], Sampler]
+    ) -> None:
+        """`sampler` makes one, for a trainer that has none."""
+        self._plan, self._trainer, self._folder = plan, trainer, folder
+        self.spare_sampler = cache(sampler)
+
+    def forget_after(self, step: int) -> None:
+        """Those steps are about to be run again, perhaps to other weights."""
+        for path in (self._folder.path / EVALUATIONS_FOLDER).glob(f"{_PREFIX}*"):
+            if (own := path.name.removeprefix(_PREFIX)).isdecimal() and int(own) > step:
+                remove_folder(path)
+
+    def score(self, step: int) -> dict[str, float]:
+        """Each key is a task's name and then a metric's."""
+        plan, recipe, trainer = self._plan, self._plan.recipe, self._trainer
+        if not plan.exams:
+            return {}
+        self.forget_after(step - 1)
+        folder = self._folder.path / EVALUATIONS_FOLDER / f"{_PREFIX}{step}"
+        how = recipe.train.seed, recipe.precision.removesuffix("-pure"), recipe.engine.name
+        weights = f"{self._folder.manifest['id']}-{step}"
+        result = Evaluation(redact(recipe.output), step, *how, weights, {}, folder)
+        metrics: dict[str, float] = {}
+        sampler = trainer.sampler() or self.spare_sampler()
+        with sampler.serving(trainer.learner.weight_version) as sample:
+            for exam in plan.exams:
+                task, own = exam.task, folder / exam.task.slug
+                groups = Answering(exam, sample, _SLOTS, recipe.train.seed, step, plan.steps).into(
+                    own
+                )
+                result.tasks[task.name] = scores = mark(exam, groups, own)
+                log.info("%s at step %d: %s", task.name, step, scores.describe_headline())
+                metrics |= {f"{task.slug}_{k}": v for k, v in scores.as_metrics().items()}
+        result.save()
+        return metrics
