@@ -65,7 +65,9 @@ def _adapt(skeleton: Any, adapter: Location) -> Any:
         adapted: Any = get_peft_model(skeleton, config)
     stored = load_peft_weights(adapter.name, "cpu", **adapter.arguments)
     adapted.load_state_dict = partial(adapted.load_state_dict, assign=True)
-    loaded = set_peft_model_state_dict(adapted, {name: w.float() for name, w in stored.items()})
+    loaded: Any = set_peft_model_state_dict(
+        adapted, {name: w.float() for name, w in stored.items()}
+    )
     lacking = [name for name, p in adapted.named_parameters() if p.requires_grad and p.is_meta]
     if misfits := [*loaded.unexpected_keys, *lacking]:
         raise InputError(

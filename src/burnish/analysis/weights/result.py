@@ -1,19 +1,18 @@
 """What `burnish.diff` found, as figures, as JSON and as text."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 from burnish.analysis.weights.counting import EDGES, Change
+from burnish.analysis.weights.naming import layer_and_part
 from burnish.analysis.weights.overlaps import Overlap
 from burnish.console import printable
 from burnish.evaluation.intervals import Estimate
 
 FORMAT_VERSION = 1
-_NUMBERED = re.compile(r"(.*?\.\d+)\.(.*)")
 
 
 class Divergence(NamedTuple):
@@ -131,14 +130,6 @@ class WeightDiff:
             self.overlap.summary() if self.overlap else "",
         ]
         return printable("\n\n".join(filter(None, parts)))
-
-
-def layer_and_part(name: str) -> tuple[str, str]:
-    """A layer is a numbered block or, outside those, a module such as the embedding."""
-    if numbered := _NUMBERED.fullmatch(name):
-        return numbered[1], numbered[2]
-    module, _, leaf = name.rpartition(".")
-    return module or leaf, leaf
 
 
 def _pooled(changes: list[Change]) -> Change:

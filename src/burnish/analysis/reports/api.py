@@ -1,0 +1,50 @@
+"""`burnish.report`."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from burnish.console import Notices
+from burnish.errors import InputError
+from burnish.runs.writing import write_text
+
+_FILE = "report.html"
+
+
+def report(
+    runs: str | PathLike[str] | Sequence[str | PathLike[str]],
+    to: str | PathLike[str] | None = None,
+    *,
+    weights: bool = True,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Write the page for a run, several runs or a study, finished or not, and return its path.
+
+    By default that is report.html, in the folder if there is only one. `weights` compares each
+    run's weights with its base's, which reads them all; a study has done that already.
+    """
+    given = [runs] if isinstance(runs, str | PathLike) else runs
+    folders = [Path(folder).expanduser() for folder in given]
+    if not folders:
+        raise InputError("Give at least one run, or a study.")
+    if to is not None:
+        _check_target(Path(to).expanduser())
+    with Notices():
+        from burnish.analysis.reports.page import render
+        from burnish.analysis.reports.subject import read_subject
+
+        subject = read_subject(folders)
+        page = render(subject, weights, trust_remote_code)
+    path = subject.home / _FILE if to is None else Path(to).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"to: cannot use {path.parent}: {error.strerror}.") from None
+    write_text(path, page)
+    return path
+
+
+def _check_target(path: Path) -> None:
+    """So that a slip cannot overwrite a run's records."""
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"to: {path} is not an HTML file. Give a name such as {_FILE}.")

@@ -1,0 +1,108 @@
+"""Put the sections together, and fill the template."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from burnish.analysis.reports.curves import training_section
+from burnish.analysis.reports.parts import Cell, Section, Table, is_number
+from burnish.analysis.reports.responses import response_sections
+from burnish.analysis.reports.scores import scores_section, verdicts_section
+from burnish.analysis.reports.sparsity import weights_section
+from burnish.analysis.reports.subject import Group, Run, Subject, differing_settings
+from burnish.console import counted, printable
+from burnish.runs.outcome import BEST_STEP
+
+_ASSETS = Path(__file__).with_name("assets")
+
+
+def render(subject: Subject, weights: bool, trust_remote_code: bool) -> str:
+    sections = [
+        *([verdicts_section(subject.study)] if subject.study else []),
+        scores_section(subject),
+        training_section(subject),
+        weights_section(subject, weights, trust_remote_code),
+        *response_sections(subject),
+        _runs_section(subject),
+    ]
+    environment = Environment(
+        loader=FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script, style = ((_ASSETS / name).read_text("utf-8") for name in ("page.js", "page.css"))
+    return environment.get_template("page.html").render(
+        subject=subject,
+        facts=list(_facts(subject)),
+        notes=[*subject.notes, *_states(subject)],
+        sections=sections,
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        style=Markup(style),
+        version=version("burnish"),
+    )
+
+
+def _visible(value: Any) -> Any:
+    """A browser would drop control characters, or show them all alike."""
+    return printable(value) if type(value) is str else value
+
+
+def _facts(subject: Subject) -> Iterator[str]:
+    recipes = [run.recipe for run in subject.runs]
+    yield from dict.fromkeys(recipe["model"]["name"] for recipe in recipes)
+    yield from dict.fromkeys(
+        recipe["method"]["name"] + (" with LoRA" if recipe["model"].get("lora") else "")
+        for recipe in recipes
+    )
+    if subject.study:
+        yield counted(len(subject.study.arms), "arm")
+        yield counted(len(subject.study.seeds), "seed")
+    yield counted(max((run.steps for run in subject.runs), default=0), "step")
+
+
+def _states(subject: Subject) -> Iterator[str]:
+    for run in subject.runs:
+        if run.status != "complete":
+            planned = run.folder.manifest["steps"]
+            yield f"{run.name} is unfinished ({run.status}), at step {run.steps} of {planned}."
+        elif run.lines and run.lines[-1].get(BEST_STEP, run.steps) != run.steps:
+            yield f"The result of {run.name} is its best step, {run.lines[-1][BEST_STEP]}."
+
+
+def _runs_section(subject: Subject) -> Section:
+    headings = ["Run", "Status", "Seed", "Steps", "Precision", "Time in steps", "Hardware"]
+    rows = [_run_row(group, run) for group in subject.groups for run in group.runs]
+    section = Section("runs", "Runs", tables=[Table("", headings, rows)])
+    groups = [group for group in subject.groups if group.runs]
+    if keys := differing_settings([group.runs[0] for group in groups]):
+        rows = [[Cell(key), *(_setting(g.runs[0].recipe, key) for g in groups)] for key in keys]
+        headings = ["Setting", *(group.name for group in groups)]
+        section.tables.append(Table("Settings that differ", headings, rows))
+    return section
+
+
+def _run_row(group: Group, run: Run) -> list[Cell]:
+    seconds = sum(line["seconds"] for line in run.lines if is_number(line.get("seconds")))
+    time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    hardware = run.folder.manifest.get("hardware", {}).get("name", "")
+    values = run.status, run.seed, f"{run.steps:,}", run.recipe.get("precision"), time, hardware
+    return [Cell(run.name, colour=group.colour), *(Cell(str(value)) for value in values)]
+
+
+def _setting(recipe: Any, key: str) -> Cell:
+    for name in key.split("."):
+        recipe = recipe.get(name) if isinstance(recipe, Mapping) else None
+    if recipe is None:
+        return Cell("-")
+    return Cell(recipe if isinstance(recipe, str) else json.dumps(recipe, ensure_ascii=False))

@@ -1,0 +1,124 @@
+"""What a page is made of. Every string in these is text, which the template escapes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from burnish.evaluation.intervals import Estimate, is_share
+
+
+class Chart(NamedTuple):
+    title: str
+    image: str
+    """A data URL."""
+    caption: str = ""
+
+
+class Cell(NamedTuple):
+    text: str
+    detail: str = ""
+    colour: str = ""
+    """That of the group that the cell names."""
+
+
+class Table(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    caption: str = ""
+    folded: bool = False
+
+
+class Shade(NamedTuple):
+    label: str
+    value: float
+
+
+class HeatMap(NamedTuple):
+    name: Cell
+    columns: Sequence[int]
+    rows: dict[str, list[Shade | None]]
+    whole: dict[str, Shade]
+    """Tensors outside the numbered layers."""
+
+
+class HeatMaps(NamedTuple):
+    """Those of one measure, which share a scale."""
+
+    title: str
+    maps: Sequence[HeatMap]
+    low: float
+    high: float
+
+    def colour(self, value: float) -> str:
+        return to_hex(colormaps["viridis"]((value - self.low) / (self.high - self.low)))
+
+    @property
+    def scale(self) -> list[str]:
+        return [self.colour(self.low + (self.high - self.low) * tenth / 10) for tenth in range(11)]
+
+
+class Reply(NamedTuple):
+    who: Cell
+    text: str
+    score: float | None = None
+    tokens: int | None = None
+    cut_off: bool = False
+    prompt: str = ""
+    """Its own, where the replies that stand together had different ones."""
+
+
+class Example(NamedTuple):
+    prompt: str
+    replies: Sequence[Reply]
+    reference: str | None = None
+
+    @property
+    def differs(self) -> bool:
+        return len({reply.score for reply in self.replies}) > 1
+
+
+class Examples(NamedTuple):
+    title: str
+    caption: str
+    examples: Sequence[Example]
+
+
+@dataclass
+class Section:
+    name: str
+    title: str
+    lead: str = ""
+    charts: list[Chart] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    maps: list[HeatMaps] = field(default_factory=list)
+    examples: list[Examples] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be shown, and why."""
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def in_percent(metric: str) -> bool:
+    return is_share(metric) or metric.startswith("sparsity") or metric.endswith("_share")
+
+
+def bounded(value: float, low: float | None, high: float | None) -> Estimate:
+    return Estimate(value, -math.inf if low is None else low, math.inf if high is None else high)
+
+
+def estimate_cell(estimate: Estimate, metric: str, sign: str = "") -> Cell:
+    """With no interval if the estimate is exact."""
+    form = sign + (
+        ".2%" if metric.startswith("sparsity") else ".1%" if in_percent(metric) else ".4g"
+    )
+    if not is_number(estimate.low) or not is_number(estimate.high):
+        return Cell(f"{estimate.value:{form}}", "unbounded")
+    span = f"{estimate.low:{form}} to {estimate.high:{form}}"
+    return Cell(f"{estimate.value:{form}}", span if estimate.low < estimate.high else "")

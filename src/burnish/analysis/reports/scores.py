@@ -1,0 +1,207 @@
+"""Scores with their intervals, and a study's paired differences."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from burnish.analysis.reports import plots
+from burnish.analysis.reports.parts import (
+    Cell,
+    Chart,
+    Section,
+    Table,
+    bounded,
+    estimate_cell,
+    in_percent,
+    is_number,
+)
+from burnish.analysis.reports.subject import Group, Run, Subject
+from burnish.analysis.studies.result import Comparison, StudyResult
+from burnish.analysis.studies.tables import describe_power
+from burnish.console import counted
+from burnish.evaluation.intervals import Estimate, mean_estimate
+from burnish.runs.outcome import evaluation_in, held_out_scores
+
+
+class Measure(NamedTuple):
+    source: str
+    metric: str
+    rows: str = ""
+    """Tells apart tasks that have one name but other problems."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.source}: {self.metric.replace('_', ' ')}"
+
+
+class Score(NamedTuple):
+    estimate: Estimate
+    seeds: int
+    variance: float | None = None
+
+
+Scores = dict[Measure, dict[str, dict[int, Score]]]
+"""By measure, group and step."""
+
+
+def scores_section(subject: Subject) -> Section:
+    scores = _of_study(subject.study) if subject.study else scores_of_runs(subject.groups)
+    section = Section("scores", "Scores")
+    if not scores:
+        advice = "Set data.eval or eval.tasks before training, or run `burnish eval` on the run."
+        section.notes.append(f"Nothing has been scored. {'' if subject.study else advice}")
+        return section
+    several = any(len(group.runs) > 1 for group in subject.groups)
+    section.lead = "Intervals are 95%, over problems" + (
+        " or over seeds, whichever is wider." if several else "."
+    )
+    if subject.study:
+        section.lead += f" Every model was evaluated in {subject.study.precision}."
+    for measure, by_group in scores.items():
+        series = [
+            plots.Series(group.colour, {step: own.estimate for step, own in by_step.items()})
+            for group in subject.groups
+            if (by_step := by_group.get(group.name))
+        ]
+        image = plots.intervals(series, in_percent(measure.metric))
+        section.charts.append(Chart(measure.title, image))
+    section.tables.append(_table(subject, scores))
+    section.notes += _unlike_settings(subject.runs)
+    return section
+
+
+def scores_of_runs(groups: Sequence[Group]) -> Scores:
+    scores: Scores = defaultdict(lambda: defaultdict(dict))
+    for group in groups:
+        found = defaultdict(list)
+        for run in group.runs:
+            for key, estimate in _of_run(run).items():
+                found[key].append(estimate)
+        for (measure, step), estimates in found.items():
+            scores[measure][group.name][step] = Score(_together(estimates, measure), len(estimates))
+    return scores
+
+
+def _of_run(run: Run) -> dict[tuple[Measure, int], Estimate]:
+    stages = [("Held-out", line["step"], evaluation_in(line)) for line in run.lines]
+    if run.lines:
+        held = held_out_scores(run.lines)
+        stages += [("Held-out", 0, held.before), ("Test", held.step, held.test)]
+    in_training = _tasks_in_training(run)
+    found = {
+        (Measure(source, metric), step): estimate
+        for source, step, metrics in stages
+        for metric, estimate in _estimates(metrics)
+        if not metric.startswith(in_training)
+    }
+    for evaluation in run.evaluations:
+        for task in evaluation.tasks.values():
+            source = f"{task.name}, {counted(task.counts['problems'], 'problem')}"
+            for metric, estimate in task.metrics.items():
+                if is_number(estimate.value):
+                    found[Measure(source, metric, task.rows), evaluation.step or 0] = estimate
+    return found
+
+
+def _tasks_in_training(run: Run) -> tuple[str, ...]:
+    """Their scores are in the metrics too, under these prefixes."""
+    during = (own for own in run.evaluations if own.folder.name.startswith("training-"))
+    return tuple({f"{task.folder.name}_" for own in during for task in own.tasks.values()})
+
+
+def _estimates(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Estimate]]:
+    for name in (name for name in metrics if {f"{name}_low", f"{name}_high"} <= metrics.keys()):
+        repeats = name == "reward" and metrics[name] == metrics.get("accuracy")
+        if is_number(metrics[name]) and not repeats:
+            yield name, bounded(metrics[name], metrics[f"{name}_low"], metrics[f"{name}_high"])
+
+
+def _together(estimates: Sequence[Estimate], measure: Measure) -> Estimate:
+    if len(estimates) == 1:
+        return estimates[0]
+    seeds = mean_estimate([own.value for own in estimates])
+    low = min(seeds.low, fmean(own.low for own in estimates))
+    high = max(seeds.high, fmean(own.high for own in estimates))
+    if in_percent(measure.metric):
+        low, high = max(0.0, low), min(1.0, high)
+    return Estimate(seeds.value, low, high)
+
+
+def _unlike_settings(runs: Sequence[Run]) -> list[str]:
+    ways = defaultdict(set)
+    for evaluation in (own for run in runs for own in run.evaluations):
+        for task in evaluation.tasks.values():
+            ways[task.name, task.rows].add(repr([task.settings, evaluation.precision]))
+    names = dict.fromkeys(name for (name, _), found in ways.items() if len(found) > 1)
+    return [f"The scores on {name} come from unlike task settings or precisions." for name in names]
+
+
+def _of_study(study: StudyResult) -> Scores:
+    scores: Scores = defaultdict(lambda: defaultdict(dict))
+    for own in (own for own in study.scores if own.task):
+        score = Score(bounded(own.mean, own.low, own.high), len(own.by_seed), own.variance)
+        scores[Measure(str(own.task), own.metric)][own.arm][own.step] = score
+    return scores
+
+
+def _table(subject: Subject, scores: Scores) -> Table:
+    rows = []
+    for measure, by_group in scores.items():
+        for group in (group for group in subject.groups if group.name in by_group):
+            by_step = by_group[group.name]
+            step = max(by_step)
+            before, after = by_step.get(0), by_step[step] if step else None
+            row = [Cell(measure.title), Cell(group.name, colour=group.colour)]
+            row += [
+                estimate_cell(own.estimate, measure.metric) if own else Cell("-")
+                for own in (before, after)
+            ]
+            row += [Cell(f"{step:,}"), Cell(str(after.seeds) if after else "-")]
+            if subject.study:
+                known = after and after.variance is not None
+                row.append(Cell(f"{after.variance:.2e}" if after and known else "-"))
+            rows.append(row)
+    headings = ["Score", "Arm" if subject.study else "Run", "Base", "Latest", "Step", "Seeds"]
+    return Table("", [*headings, "Variance"] if subject.study else headings, rows)
+
+
+def verdicts_section(study: StudyResult) -> Section:
+    primary = [own for own in study.comparisons if own.verdict]
+    section = Section("verdicts", "Which arm is better?")
+    if not primary:
+        section.notes.append("The study has no two arms to compare yet.")
+        return section
+    section.lead = describe_power(study.power, len(study.seeds))
+    for task, metric in study.tasks.items():
+        rows = {
+            f"{own.arm} \N{MINUS SIGN} {own.against}": bounded(own.difference, own.low, own.high)
+            for own in primary
+            if own.task == task and own.difference is not None
+        }
+        if rows:
+            image = plots.differences(rows, in_percent(metric))
+            section.charts.append(Chart(f"{task}: difference in {metric}", image))
+    section.tables.append(_differences("", primary))
+    if others := [own for own in study.comparisons if not own.verdict]:
+        table = _differences("Other differences, which get no verdict", others)
+        section.tables.append(table._replace(folded=True))
+    return section
+
+
+def _differences(title: str, comparisons: Sequence[Comparison]) -> Table:
+    rows = [
+        [
+            Cell(f"{own.task}: {own.metric}"),
+            Cell(f"{own.arm} \N{MINUS SIGN} {own.against}"),
+            Cell(str(own.step or "final")),
+            Cell("-")
+            if own.difference is None
+            else estimate_cell(bounded(own.difference, own.low, own.high), own.metric, "+"),
+            Cell(f"{own.winner} wins" if own.winner else own.verdict or "-", own.note or ""),
+        ]
+        for own in comparisons
+    ]
+    family = counted(comparisons[0].family, "comparison")
+    caption = f"Paired by seed, with 95% intervals corrected for {family}."
+    return Table(title, ["Score", "Arms", "Step", "Difference", "Verdict"], rows, caption)

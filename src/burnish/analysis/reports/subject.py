@@ -1,0 +1,175 @@
+"""What a report is about: groups of runs, in each of which only the seed varies."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from burnish.analysis.studies.result import RESULT_FILE, StudyResult, read_study
+from burnish.errors import InputError
+from burnish.evaluation.results import SUMMARY_FILE, Evaluation, read_evaluation
+from burnish.recipe.changes import changes
+from burnish.runs import RunFolder
+from burnish.runs.folder import FORMAT_VERSION
+from burnish.runs.outcome import find_run
+
+# Okabe and Ito's, which the colour-blind can tell apart, and then Tol's.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#999933")
+BASE_COLOUR = "#7b8494"
+_INCIDENTAL = ("train.seed", "output", "tracking", "engine.url", "device")
+
+
+@dataclass
+class Run:
+    name: str
+    folder: RunFolder
+    evaluations: list[Evaluation] = field(default_factory=list)
+    """In the order of their steps."""
+    stored_diff: Path | None = None
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return self.folder.manifest["recipe"]
+
+    @property
+    def seed(self) -> int:
+        return self.recipe["train"]["seed"]
+
+    @property
+    def status(self) -> str:
+        return self.folder.manifest["status"]
+
+    @cached_property
+    def lines(self) -> list[dict[str, Any]]:
+        return list(with_steps(self.folder.metrics))
+
+    @property
+    def steps(self) -> int:
+        return self.lines[-1]["step"] if self.lines else 0
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    colour: str
+    runs: Sequence[Run]
+
+
+@dataclass(frozen=True)
+class Subject:
+    title: str
+    home: Path
+    groups: Sequence[Group]
+    notes: Sequence[str]
+    study: StudyResult | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for group in self.groups for run in group.runs]
+
+
+def read_subject(folders: Sequence[Path]) -> Subject:
+    if studies := [folder for folder in folders if (folder / RESULT_FILE).exists()]:
+        if len(folders) > 1:
+            raise InputError(
+                f"{studies[0]} is a study, which gets a page of its own. Give only it."
+            )
+        return _of_study(read_study(studies[0]))
+    found = list({run.path: run for run in map(_open_run, folders)}.values())
+    root = Path(os.path.commonpath([folder.path.parent for folder in found]))
+    notes: list[str] = []
+    runs = [
+        Run(str(folder.path.relative_to(root)), folder, _own_evaluations(folder, notes))
+        for folder in found
+    ]
+    title, home = (runs[0].name, found[0].path) if len(runs) == 1 else (f"{len(runs)} runs", Path())
+    return Subject(title, home, _coloured(_by_settings(runs)), notes)
+
+
+def differing_settings(runs: Sequence[Run]) -> list[str]:
+    found = (change.key for run in runs for change in changes(runs[0].recipe, run.recipe))
+    return [key for key in dict.fromkeys(found) if not key.startswith(_INCIDENTAL)]
+
+
+def with_steps(records: Iterable[Any]) -> Iterable[dict[str, Any]]:
+    return (own for own in records if isinstance(own, dict) and isinstance(own.get("step"), int))
+
+
+def _open_run(path: Path) -> RunFolder:
+    if not path.is_dir():
+        raise InputError(f"There is no folder {path}. Give a run's or a study's.")
+    if (folder := find_run(path)) is None:
+        inside = sorted(path.glob("*/manifest.json"))
+        raise InputError(
+            f"{path} is neither a run nor a study: it has no readable manifest.json or "
+            f"{RESULT_FILE}." + (f" Did you mean {inside[0].parent}?" if inside else "")
+        )
+    try:
+        manifest, recipe = folder.manifest, folder.manifest["recipe"]
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer Burnish. Upgrade to open it.")
+        _ = manifest["status"], manifest["steps"], manifest["model"]["fingerprint"]
+        _ = recipe["model"]["name"], recipe["method"]["name"], recipe["train"]["seed"]
+    except (KeyError, TypeError):
+        raise InputError(f"{folder.path / 'manifest.json'} is damaged. Restore it.") from None
+    return folder
+
+
+def _by_settings(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    groups: list[list[Run]] = []
+    for run in runs:
+        for group in groups:
+            # A repeat of a seed is no new seed.
+            if not differing_settings([group[0], run]) and all(run.seed != r.seed for r in group):
+                group.append(run)
+                break
+        else:
+            groups.append([run])
+    return {_group_name(group): group for group in groups}
+
+
+def _group_name(runs: Sequence[Run]) -> str:
+    return runs[0].name if len(runs) == 1 else f"{runs[0].name} + {len(runs) - 1}"
+
+
+def _coloured(groups: Mapping[str, Sequence[Run]]) -> list[Group]:
+    named = enumerate(groups.items())
+    return [Group(name, _COLOURS[index % len(_COLOURS)], runs) for index, (name, runs) in named]
+
+
+def _own_evaluations(run: RunFolder, notes: list[str]) -> list[Evaluation]:
+    folders = sorted(path.parent for path in (run.path / "evaluations").rglob(SUMMARY_FILE))
+    found = _evaluations(folders, notes)
+    # What the run was compared with is some other model, unless it is the base.
+    return [own for own in found if own.folder.name != "against" or own.step == 0]
+
+
+def _evaluations(folders: Iterable[Path], notes: list[str]) -> list[Evaluation]:
+    found = []
+    for folder in folders:
+        try:
+            found.append(read_evaluation(folder))
+        except InputError as error:
+            notes.append(f"An evaluation is left out. {error}")
+    return sorted((own for own in found if own.step is not None), key=lambda own: own.step or 0)
+
+
+def _of_study(study: StudyResult) -> Subject:
+    arms: dict[str, list[Run]] = {arm.name: [] for arm in study.arms}
+    notes = [f"{failure.job} failed: {failure.error}" for failure in study.failures]
+    for own in study.runs:
+        name = f"{own.arm}, seed {own.seed}"
+        try:
+            folder = _open_run(own.folder)
+        except InputError as error:
+            notes.append(f"{name}: {error}" if own.folder.exists() else f"{name} has not started.")
+            continue
+        evaluations = _evaluations((c.evaluation for c in own.checkpoints if c.evaluation), notes)
+        diff = next((c.diff for c in own.checkpoints if c.final), None)
+        arms[own.arm].append(Run(name, folder, evaluations, diff))
+    if left_out := sum(run.status != "complete" for run in study.runs):
+        notes.append(f"The study's figures leave out {left_out} of its {len(study.runs)} runs.")
+    title = study.folder.resolve().name
+    return Subject(title, study.folder, _coloured(arms), list(dict.fromkeys(notes)), study)
