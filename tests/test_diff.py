@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 from typer.testing import CliRunner
 
 import burnish
@@ -18,7 +19,7 @@ from burnish.model import open_model, open_trained
 from burnish.model.adapters import merged
 from burnish.model.loading import load_plain
 from burnish.recipe.model import Model
-from tests import tiny
+from tests import pictures, tiny
 from tests.running import write_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -104,6 +105,8 @@ def test_for_bf16_files_the_three_figures_agree(model_folder):
     result = burnish.diff(saved(base, "b"), saved(tuned, "t"))
     check(result, base, tuned)
     assert result.sparsity == result.sparsity_exact == result.sparsity_bf16
+    cast = burnish.diff(model_folder(), "b")
+    assert cast.sparsity_bf16 == 1 > cast.sparsity and "rounding counts" in cast.notes[0]
 
 
 @pytest.mark.parametrize("form", ["twice", "head only", "no prefix", "pickled"])
@@ -129,6 +132,15 @@ def test_fused_experts_are_compared_with_separate_ones(model_folder):
         load_file("t/model.safetensors").keys() != load_file(f"{folder}/model.safetensors").keys()
     )
     check(burnish.diff(folder, "t"), tiny.plain(folder), tuned)
+
+
+@pytest.mark.parametrize("family", pictures.FAMILIES)
+def test_a_model_that_reads_images(tmp_path_factory, family):
+    folder = pictures.model_folder(family, tmp_path_factory)
+    base, tuned = (AutoModelForImageTextToText.from_pretrained(folder) for _ in range(2))
+    for weight in tuned.parameters():
+        weight.data *= 1 + 0.002 * torch.randn_like(weight)
+    check(burnish.diff(folder, saved(tuned, "t", save_original_format=False)), base, tuned)
 
 
 def test_mxfp4_is_expanded_exactly(model_folder, offline):

@@ -27,8 +27,8 @@ def render(subject: Subject, weights: bool, trust_remote_code: bool) -> str:
     sections = [
         *([verdicts_section(subject.study)] if subject.study else []),
         scores_section(subject),
-        training_section(subject),
         weights_section(subject, weights, trust_remote_code),
+        training_section(subject),
         *response_sections(subject),
         _runs_section(subject),
     ]

@@ -11,7 +11,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from burnish.analysis.reports.parts import is_number
 from burnish.console import printable
@@ -30,8 +30,6 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.spines.left": False,
     "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "axes.formatter.limits": (-4, 6),
     "grid.color": _RULE,
     "xtick.color": _INK,
     "ytick.color": _INK,
@@ -49,11 +47,11 @@ class Series(NamedTuple):
 def bands(series: Sequence[Series], percent: bool) -> str:
     """Lines over steps, each shaded between its bounds."""
     with _drawing() as axes:
-        for colour, points in series:
+        for (colour, points), width in _with_widths(series):
             steps, values, low, high = _columns(points)
             axes.fill_between(steps, low, high, color=colour, alpha=0.16, linewidth=0)
             marker = "o" if len(steps) <= _FEW_POINTS else ""
-            axes.plot(steps, values, color=colour, linewidth=1.5, marker=marker, markersize=3.5)
+            axes.plot(steps, values, color=colour, linewidth=width, marker=marker, markersize=3.5)
         return _over_steps(axes, percent)
 
 
@@ -82,32 +80,32 @@ def differences(rows: Mapping[str, Estimate], percent: bool) -> str:
         axes.set_ylim(len(rows) - 0.5, -0.5)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         if percent:
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_formatter(_percent)
         return _image(axes)
 
 
 def histograms(lengths: Sequence[tuple[str, Sequence[int]]]) -> str:
     """Each is a colour, and the lengths of some responses."""
     longest = max(max(own) for _, own in lengths)
-    width = longest // 24 + 1
+    width = longest // 16 + 1
     edges = np.arange(0, longest + width + 1, width) - 0.5
     with _drawing() as axes:
-        for colour, own in lengths:
+        bar = 0.85 * width / len(lengths)
+        for index, (colour, own) in enumerate(lengths):
             shares = np.histogram(own, edges)[0] / len(own)
-            axes.stairs(shares, edges, color=colour, fill=True, alpha=0.12)
-            axes.stairs(shares, edges, color=colour, linewidth=1.4)
+            axes.bar(edges[:-1] + index * bar, shares, bar, align="edge", color=colour)
         return _over_steps(axes, True, "tokens")
 
 
 def by_magnitude(series: Sequence[Series]) -> str:
     """Shares, at the lower edges of bands that are powers of two."""
     with _drawing() as axes:
-        for colour, points in series:
-            axes.plot(*_columns(points)[:2], "o-", color=colour, linewidth=1.4, markersize=3)
+        for (colour, points), width in _with_widths(series):
+            axes.plot(*_columns(points)[:2], "o-", color=colour, lw=width, markersize=2 * width)
         axes.set_xscale("log")
         axes.minorticks_off()
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(_percent)
         axes.set(xlabel="magnitude in the base", ylim=(-0.03, 1.03))
         return _image(axes)
 
@@ -120,6 +118,16 @@ def _drawing(height: float = _HEIGHT) -> Iterator[Axes]:
         axes = Figure((_WIDTH, height), layout="constrained").add_subplot()
         axes.grid(axis="y")
         yield axes
+
+
+def _with_widths(series: Sequence[Series]) -> Iterator[tuple[Series, float]]:
+    """Later lines are thinner, so that one does not hide another that it follows exactly."""
+    widths = np.linspace(2.4, 1.1, len(series)).tolist() if len(series) > 1 else [1.6]
+    return zip(series, widths, strict=False)
+
+
+def _percent(share: float, _place: float) -> str:
+    return f"{round(100 * share, 6) + 0:g}%"
 
 
 def _columns(points: Mapping[Any, Estimate]) -> list[Any]:
@@ -138,8 +146,7 @@ def _over_steps(axes: Axes, percent: bool, label: str = "step") -> str:
     axes.set_xlabel(label)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    if percent:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(_percent if percent else "{x:g}")
     return _image(axes)
 
 

@@ -85,7 +85,7 @@ def _evaluated(groups: Sequence[Group]) -> dict[tuple[str, str], dict[int, list[
 
 
 def _task_lengths(name: str, columns: Sequence[_Column]) -> Iterator[Chart]:
-    lengths = defaultdict(list)
+    lengths: dict[str, list[int]] = defaultdict(list)
     for who, task in {column.task.folder: column for column in columns}.values():
         lengths[who.colour] += [own["tokens"] for own in task.responses() if own["stop_reason"]]
     if known := [(colour, own) for colour, own in lengths.items() if own]:

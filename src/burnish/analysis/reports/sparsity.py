@@ -21,7 +21,7 @@ from burnish.analysis.reports.parts import (
     in_percent,
 )
 from burnish.analysis.reports.subject import Group, Subject
-from burnish.analysis.studies.result import StudyResult
+from burnish.analysis.studies.result import Figure, StudyResult
 from burnish.analysis.weights.naming import layer_and_part
 from burnish.evaluation.intervals import Estimate, mean_estimate
 
@@ -102,7 +102,7 @@ def _over_steps(study: StudyResult, groups: Sequence[Group]) -> Iterator[Chart]:
         series = []
         for group in groups:
             own = [f for f in study.weights if (f.arm, f.metric) == (group.name, metric)]
-            points: dict[float, Estimate] = {f.step: bounded(f.mean, f.low, f.high) for f in own}
+            points: dict[float, Estimate] = {f.step: _of_figure(f) for f in own}
             series += [plots.Series(group.colour, points)] if points else []
         if series:
             yield Chart(_FIGURES[metric], plots.intervals(series, in_percent(metric)))
@@ -122,16 +122,26 @@ def _table(found: Sequence[tuple[Group, Diffs]], study: StudyResult | None) -> T
 def _figures(group: Group, diffs: Diffs, study: StudyResult | None) -> list[tuple[str, Estimate]]:
     if study:
         own = (f for f in study.weights if f.arm == group.name and f.final and f.metric in _FIGURES)
-        return [(f.metric, bounded(f.mean, f.low, f.high)) for f in own]
+        return [(f.metric, _of_figure(f)) for f in own]
     values = {name: [own[name] for own in diffs.found] for name in (*_MEASURES, "update_norm")}
-    return [(name, _over_seeds(own, name in _MEASURES)) for name, own in values.items()]
+    return [(name, _possible(_over_seeds(own), name)) for name, own in values.items()]
 
 
-def _over_seeds(values: Sequence[float], is_share: bool) -> Estimate:
+def _over_seeds(values: Sequence[float]) -> Estimate:
     if len(values) == 1:  # Of one model, it is a count and no estimate.
         return Estimate(values[0], values[0], values[0])
-    own = mean_estimate(values)
-    return Estimate(own.value, max(0.0, own.low), min(1.0, own.high) if is_share else own.high)
+    return mean_estimate(values)
+
+
+def _of_figure(figure: Figure) -> Estimate:
+    return _possible(bounded(figure.mean, figure.low, figure.high), figure.metric)
+
+
+def _possible(own: Estimate, metric: str) -> Estimate:
+    if not math.isfinite(own.high):
+        return own
+    high = min(1.0, own.high) if metric in _MEASURES else own.high
+    return Estimate(own.value, max(0.0, own.low), high)
 
 
 def _overlap(group: Group, diffs: Diffs, study: StudyResult | None) -> dict[str, Cell]:

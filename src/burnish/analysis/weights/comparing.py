@@ -28,6 +28,8 @@ class Tally:
     notes: list[str]
     tensors: dict[str, Change] = field(default_factory=dict)
     bands: NDArray[np.int64] = field(default_factory=lambda: np.zeros((len(EDGES) - 1, 2), int))
+    is_narrower: bool = False
+    """Whether it stores any weight in fewer bits than the base does."""
 
 
 def compare(base: Weights, models: Sequence[Weights], eta: float) -> tuple[list[Tally], Overlap]:
@@ -38,7 +40,7 @@ def compare(base: Weights, models: Sequence[Weights], eta: float) -> tuple[list[
     for name in _with_progress(list(base.readers)):
         old = base.read(name)
         found = {
-            index: count_changes(*_common_rows(old, model.read(name)), eta)
+            index: _count(old, model.read(name), eta, tallies[index])
             for index, model in enumerate(models)
             if name in model.readers
         }
@@ -84,8 +86,11 @@ def _differences(base: Weights, tuned: Weights) -> list[str]:
     return notes
 
 
-def _common_rows(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-    return (old, new) if old.shape == new.shape else (old[: len(new)], new[: len(old)])
+def _count(old: Tensor, new: Tensor, eta: float, tally: Tally) -> Counted:
+    tally.is_narrower |= new.itemsize < old.itemsize
+    if old.shape != new.shape:
+        old, new = old[: len(new)], new[: len(old)]
+    return count_changes(old, new, eta)
 
 
 def _is_tied(name: str, *models: Weights) -> bool:

@@ -100,4 +100,5 @@ def _kl(tuned: Tensor, base: Tensor) -> Tensor:
     """Of each row of logits. In fp32 the normalisers' rounding alone would be about 1e-6."""
     exact = torch.float32 if tuned.is_mps else torch.float64
     new, old = tuned.log_softmax(-1, dtype=exact), base.log_softmax(-1, dtype=exact)
-    return old.neg_().add_(new).mul_(new.exp_()).nansum(-1)
+    ruled_out = new.isneginf()
+    return old.neg_().add_(new).mul_(new.exp_()).masked_fill_(ruled_out, 0).sum(-1)

@@ -25,6 +25,11 @@ def _result(base: str, tuned: str, tally: Tally, eta: float) -> WeightDiff:
             f"{sum(broken.values()):,} weights are infinite or NaN in {tuned} or in its base, the "
             f"first in {next(iter(broken))}. They count as changed, and are left out of the norms."
         )
+    if tally.is_narrower:
+        tally.notes.append(
+            f"A tuned model is stored in fewer bits than {base}, so mere rounding counts as "
+            "change, except in the sparsity in bf16."
+        )
     return WeightDiff(base, (tuned,), eta, tally.tensors, tally.bands.tolist(), tuple(tally.notes))
 
 
