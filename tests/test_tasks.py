@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,15 +13,18 @@ from typer.testing import CliRunner
 import burnish
 from burnish import InputError, Interrupted
 from burnish.cli.commands import app
+from burnish.errors import Outage
 from burnish.evaluation.api import check_tasks, read_evaluation
 from burnish.sampling import LocalSampler
 from tests import tiny
 from tests.running import lines, write_rows
-from tests.servers import StandInEngine
+from tests.servers import Refusal, StandInEngine
+from tests.test_launching import RELAY, all_ended, eventually, started
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1" / "evaluation"
 ROWS = [{"question": f"{n} + {n % 3}?", "answer": n % 10} for n in range(12)]
 SUMS = {"name": "sums", "data": "sums.jsonl", "reward": "math", "max_new_tokens": 8}
+FEW = SUMS | {"limit": 4}
 
 
 @pytest.fixture(autouse=True)
@@ -120,9 +124,11 @@ def test_nothing_stale_is_reused(model_folder, drawn):
 
 
 def test_a_changed_reward_or_answer_scores_the_same_responses_again(model_folder, drawn):
+    def always(value):
+        return lambda completions, **_: [value] * len(completions)
+
     for value in (2.0, 3.0):
-        Path("own.py").write_text(f"def f(completions, **_): return [{value}] * len(completions)")
-        result = burnish.evaluate(model_folder(), SUMS | {"reward": "own.py:f"})
+        result = burnish.evaluate(model_folder(), SUMS | {"reward": always(value)})
         assert result.tasks["sums"].metrics["reward"].value == value
     greedy = SUMS | {"reward": "exact"}
     answers = texts(burnish.evaluate(model_folder(), greedy))
@@ -152,7 +158,7 @@ def test_unscorable_responses_are_counted_and_tried_again(model_folder, drawn):
 
 def test_responses_end_within_the_context(tmp_path):
     model = tiny.save_model(tmp_path / "short", "gpt2", max_position_embeddings=32)
-    result = burnish.evaluate(model, SUMS | {"max_new_tokens": 64})
+    result = burnish.evaluate(model, FEW | {"max_new_tokens": 64})
     assert 16 <= max(record["tokens"] for record in responses(result)) <= 32 - 12
 
 
@@ -178,10 +184,49 @@ def test_a_server_gives_the_local_result(kind, offline, model_folder):
     with StandInEngine(kind, model_folder()) as server:
         seen = []
         for model in ("run", "adapter", model_folder()):  # Each finds the one before on the server.
-            served = burnish.evaluate(model, SUMS, engine={"name": kind, "url": server.url})
+            served = burnish.evaluate(model, FEW, engine={"name": kind, "url": server.url})
             seen.append(texts(served))
-            assert seen[-1] == texts(burnish.evaluate(model, SUMS))
+            assert seen[-1] == texts(burnish.evaluate(model, FEW))
         assert seen[0] != seen[1] != seen[2] and not server.adapters
+
+
+def test_a_server_that_has_the_model_and_takes_no_weights_is_used_as_it_is(model_folder):
+    class Ordinary(StandInEngine):
+        def answer(self, route, body):
+            if route == "/v1/models":
+                return {"data": [{"id": "tiny", "root": model_folder(), "owned_by": "vllm"}]}
+            if route != "/v1/completions":
+                raise Refusal(404)
+            return super().answer(route, body)
+
+    with Ordinary("vllm", model_folder()) as server:
+        engine = {"name": "vllm", "url": server.url}
+        served = burnish.evaluate(model_folder(), FEW, engine=engine)
+        with pytest.raises(Outage, match="did not take the weights"):
+            burnish.evaluate(model_folder("qwen3"), FEW, engine=engine)
+    assert texts(served) == texts(burnish.evaluate(model_folder(), FEW))
+
+
+def test_a_server_is_started_on_the_model_and_stopped(model_folder):
+    Path("server").write_text(f"#!{sys.executable} -S\n{RELAY}")
+    Path("server").chmod(0o755)
+    with StandInEngine("vllm", model_folder()) as server:
+        engine = {"name": "vllm", "command": "./server", "args": ["--to", server.server_port]}
+        served = burnish.evaluate(model_folder(), FEW, engine=engine | {"timeout": 3})
+    assert started()[0]["options"]["serve"] == model_folder()
+    assert texts(served) == texts(burnish.evaluate(model_folder(), FEW))
+    eventually(all_ended)
+
+
+def test_an_evaluation_of_format_1_opens(tmp_path):
+    result = read_evaluation(FIXTURE).tasks["sums"]
+    assert [record["correct"] for record in result.responses()] == [False, False, True, False]
+    assert result.by_problem["accuracy"] == [0, 0.5] and result.metrics["pass@2"].value == 0.5
+    stored = (FIXTURE / "evaluation.json").read_text()
+    for text, message in [(stored.replace(": 1,", ": 2,", 1), "newer"), (stored[:50], "damaged")]:
+        Path("evaluation.json").write_text(text)
+        with pytest.raises(InputError, match=message):
+            read_evaluation(tmp_path)
 
 
 def test_the_command_line(model_folder):
@@ -195,7 +240,7 @@ def test_the_command_line(model_folder):
     assert lines(f"{shown['mine']['folder']}/responses.jsonl")[2]["prompt"] == "say 2"
     done = CliRunner().invoke(app, [*common, "--task", "gsm8k", "--data", "sums.jsonl"])
     assert "gsm8k: 3 problems" in done.stdout and "95% interval" in done.stdout
-    refused = CliRunner().invoke(app, [*common, "--task", "gsm8"])
+    refused = CliRunner().invoke(app, [*common, "--task", "gsm8", "--data", "sums.jsonl"])
     assert refused.exit_code == 2 and "Did you mean 'gsm8k'?" in refused.stderr
 
 
@@ -213,6 +258,7 @@ def test_the_command_line(model_folder):
         ({"prompt": "{{ topic }}"}, "sums.jsonl.*1.*'topic' is undefined"),
         ({"prompt": "{{ question"}, "not valid Jinja"),
         ({"reward": "maths"}, "Did you mean 'math'"),
+        ({"name": "before_all"}, "cannot name a task's metrics"),
         ({"name": "absent.yaml"}, "absent.yaml: cannot be read"),
     ],
 )

@@ -8,11 +8,20 @@ import burnish
 from burnish import InputError, Interrupted
 from burnish.evaluation.api import read_evaluation
 from burnish.training.tasks import TaskScorer
-from tests.running import interrupt_at, lines, outcome
+from tests.ranks import train_all
+from tests.running import interrupt_at, lines, outcome, write_rows
 from tests.servers import StandInEngine
 
 TASK = {"name": "task:addition", "limit": 6, "samples": 2, "max_new_tokens": 5}
 TASKS = f"eval.tasks=[{TASK}]"
+ECHO = """
+class Echo:
+    def reset(self, messages, row, seed):
+        return None
+
+    def step(self, reply):
+        return "again", len(set(reply["content"])), False
+"""
 
 
 def responses(evaluation, name):
@@ -65,6 +74,31 @@ def test_tasks_use_the_runs_server(recipe, model_folder):
     assert responses(served, TASK["name"]) == responses(local, TASK["name"])
 
 
+def test_two_processes_give_the_responses_of_one(offline, recipe):
+    cases = {"sft": offline(), "grpo": recipe}
+    for name, own in cases.items():
+        burnish.train(own, [TASKS, "train.steps=1", f"output=one-{name}"])
+    together = [TASKS, "train.steps=1", "parallel.processes=2"]
+    train_all(
+        [burnish.load_recipe(own, [*together, f"output=two-{n}"]) for n, own in cases.items()], 2
+    )
+    for name in cases:
+        one, two = (
+            read_evaluation(f"{n}-{name}/evaluations/training-step-1") for n in ("one", "two")
+        )
+        assert responses(one, TASK["name"]) == responses(two, TASK["name"])
+
+
+def test_held_out_is_played_in_the_runs_environment(recipe):
+    Path("echo.py").write_text(ECHO)
+    settings = ["environment=echo.py:Echo", "reward=[]", "data.eval=test.jsonl", "train.steps=1"]
+    metrics = burnish.train(recipe, [*settings, "eval.temperature=0"]).metrics
+    for _ in range(2):  # The second time, the kept tokens are played again.
+        result = burnish.evaluate("run", {"name": "held_out", "temperature": 0}).tasks["held_out"]
+        assert result.metrics["reward"].value == pytest.approx(metrics[0]["eval_reward"])
+        assert all(record["messages"] for record in result.responses())
+
+
 def test_plan_checks_the_tasks(offline):
     assert burnish.plan(offline(), [TASKS]).recipe["eval"]["tasks"][0]["reward"] == ["math"]
     for settings, message in [
@@ -79,7 +113,7 @@ def test_plan_checks_the_tasks(offline):
         burnish.plan(offline("reward"), [TASKS])
 
 
-def test_held_out_has_the_runs_rows_prompt_format_and_reward(recipe, model_folder):
+def test_held_out_has_the_runs_rows_prompt_format_and_reward(recipe, model_folder, caplog):
     settings = ["data.eval_ratio=0.3", "data.system_prompt=count", "eval.temperature=0"]
     metrics = burnish.train(recipe, [*settings, "optimizer.lr=0.02"]).metrics
     greedy = {"name": "held_out", "temperature": 0}
@@ -92,16 +126,20 @@ def test_held_out_has_the_runs_rows_prompt_format_and_reward(recipe, model_folde
         assert result.folder.parent == Path("run/evaluations").resolve()
     asked = {record["prompt"] for record in responses(result, "held_out")}
     assert len(asked) == 3 and not asked & {own["prompt"] for own in lines("run/samples.jsonl")}
+    assert "have changed" not in caplog.text
+    write_rows("train.jsonl", lines("train.jsonl")[1:])
+    burnish.evaluate("run", greedy)
+    assert "have changed" in caplog.text
     with pytest.raises(InputError, match="not from a run"):
         burnish.evaluate(model_folder(), "held_out")
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_held_out_of_an_offline_run_is_scored_against_its_replies(method, offline):
+def test_held_out_of_an_offline_run_is_scored_against_its_replies(method, offline, caplog):
     burnish.train(offline(method), ["data.eval_ratio=0.2", "train.steps=25", "optimizer.lr=0.01"])
     result = burnish.evaluate("run", {"name": "held_out", "max_new_tokens": 12}, against="base")
     records = responses(result, "held_out")
     assert len(records) == 4 and all(own["reference"].startswith("yes") for own in records)
-    assert result.tasks["held_out"].headline == "rougeL"
+    assert result.tasks["held_out"].headline == "rougeL" and "have changed" not in caplog.text
     if method == "sft":
         assert result.differences()["held_out"]["rougeL"].value > 0.5

@@ -44,7 +44,7 @@ class Answering:
         journal, task = Journal(folder / RESPONSES_FILE), self.exam.task
         with reporting_write_failure(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        done = {(own["problem"], own["sample"]): own for own in journal}
+        done = {(own["problem"], own["sample"]): own for own in journal if self.exam.keeps_scores}
         journal.replace(done.values())  # Without any line that a crash cut short.
         total, indices = len(self.exam.problems), range(len(self.exam.problems))
         size = max(1, _FILLS_IN_A_BATCH * self.slots // task.samples)

@@ -1,9 +1,9 @@
 """A task made ready for one model: its problems in tokens, its rewards and its metrics."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,6 +61,18 @@ class Exam:
         lengths = (len(p.tokens) + self.limit(p) for p in self.problems if self.limit(p))
         return max(lengths, default=1)
 
+    @property
+    def keeps_scores(self) -> bool:
+        """Users' code and servers can change in ways that no fingerprint shows."""
+        kinds = {RewardSettings.of(item).kind for item in self.task.reward}
+        return not (self.judge.player or kinds & {"function", "url"})
+
+    def try_rewards(self) -> list[str]:
+        """A line for each. Functions and servers score a made-up response."""
+        player, problem = self.judge.player, self.problems[0]
+        with _naming(self.task):
+            return self.judge.rewards.try_once(problem, player.staged if player else lambda a: a)
+
     @cached_property
     def fingerprint(self) -> str:
         """Of all that decides the responses and their scores, besides the weights and the seed."""
@@ -88,6 +100,8 @@ class Sitting:
     device: str
     run: Recipe | None
     check: Callable[[], None]
+    run_data: Mapping[str, Any] = field(default_factory=dict)
+    """What the run's manifest says of its data, if this model makes the same tokens of it."""
 
 
 def prepare_exam(task: Task, sitting: Sitting, closing_later: ExitStack) -> Exam:
@@ -99,7 +113,7 @@ def prepare_exam(task: Task, sitting: Sitting, closing_later: ExitStack) -> Exam
         own = run.data.system_prompt if run else source.tokens.prompting.system_prompt
         encoder = Encoder.of(source, task.system_prompt or own)
         if run and task.data is None:
-            asked = held_out_problems(run, encoder, task.limit, sitting.check)
+            asked = held_out_problems(run, sitting.run_data, encoder, task.limit, sitting.check)
         else:
             asked = _own_problems(task, encoder)
         rewards = Rewards(
@@ -108,7 +122,7 @@ def prepare_exam(task: Task, sitting: Sitting, closing_later: ExitStack) -> Exam
         closing_later.callback(rewards.close)
         rewards.check(asked.problems)
         player = _player(run, encoder, sitting, closing_later)
-        metrics = choose_metrics(task, rewards.grader, asked.problems, bool(player))
+        metrics = choose_metrics(task, rewards, asked.problems, bool(player))
     limit = _USUAL_NEW_TOKENS if task.max_new_tokens == "auto" else task.max_new_tokens
     task = task.model_copy(update={"metrics": metrics, "max_new_tokens": limit})
     drawing = task.temperature, task.top_p, task.top_k, task.repetition_penalty
@@ -128,7 +142,7 @@ def check_without_model(task: Task) -> None:
             return
         problems = _own_problems(task, None).problems
         rewards.check(problems)
-        choose_metrics(task, rewards.grader, problems, False)
+        choose_metrics(task, rewards, problems, False)
 
 
 def _as_in_run(task: Task, run: Recipe) -> Task:

@@ -11,11 +11,10 @@ from burnish.data.sources import stable_json
 from burnish.evaluation import overlap
 from burnish.evaluation.exams import Exam
 from burnish.evaluation.intervals import Estimate
-from burnish.evaluation.metrics import Measured, Record, measure, measure_part
+from burnish.evaluation.metrics import Measured, Record, measure, measure_part, rewards_by_name
 from burnish.evaluation.results import TaskResult
 from burnish.evaluation.voting import majority
 from burnish.recipe.environment import redact
-from burnish.recipe.rewards import RewardSettings
 from burnish.recipe.tasks import OVER_TEXT
 
 _NO_SCORE = Estimate(math.nan, -math.inf, math.inf)
@@ -48,15 +47,16 @@ def _measured(
     name: str, exam: Exam, groups: Sequence[Sequence[Record]]
 ) -> Iterator[tuple[str, Measured]]:
     kind, _, count = name.partition("@")
+    rewards = rewards_by_name(exam.task, exam.judge.rewards)
     if name in OVER_TEXT:
         texts = [[own["response"] for own in group if own["stop_reason"]] for group in groups]
         scorer = overlap.bleu if name == "bleu" else overlap.rouge
         yield from scorer(texts, [problem.answer or "" for problem in exam.problems])
     elif kind == "majority":
-        yield name, majority(exam.task, exam.problems, [group[: int(count)] for group in groups])
+        grader = rewards[exam.judge.rewards.grader or ""]
+        yield name, majority(grader, exam.problems, [group[: int(count)] for group in groups])
     elif name == "judge":
-        named = zip(exam.judge.rewards.fingerprints, exam.task.reward, strict=True)
-        judge = next(own for own, item in named if RewardSettings.of(item).kind == "judge")
+        judge = next(part for part, own in rewards.items() if own.kind == "judge")
         yield name, measure_part(judge, groups)
     else:
         yield from measure(name, groups)

@@ -10,11 +10,11 @@ from burnish.errors import InputError, require_extra
 from burnish.evaluation.intervals import Estimate, mean_estimate, share_estimate
 from burnish.recipe.rewards import RewardSettings
 from burnish.recipe.tasks import OVER_SAMPLES, OVER_TEXT, Task
+from burnish.rewards import Rewards
+from burnish.rewards.graders import VOTING_GRADERS
 
 Record = Mapping[str, Any]
 """A line of responses.jsonl."""
-
-_VOTING_GRADERS = ("math", "exact", "choice")
 
 
 class Measured(NamedTuple):
@@ -32,13 +32,13 @@ class Measured(NamedTuple):
 
 
 def choose_metrics(
-    task: Task, grader: str | None, problems: Sequence[Problem], has_environment: bool
+    task: Task, rewards: Rewards, problems: Sequence[Problem], has_environment: bool
 ) -> list[str]:
     """They follow from the settings alone, so that every model has the same."""
-    rewarded = bool(task.reward) or has_environment
-    names = [
-        _with_count(name, task.samples) for name in task.metrics or _usual(task, grader, rewarded)
-    ]
+    kinds = {name: own.kind for name, own in rewards_by_name(task, rewards).items()}
+    rewarded, grader = bool(kinds) or has_environment, kinds.get(rewards.grader or "")
+    asked = task.metrics or _usual(task.samples, [*kinds.values()], grader, rewarded)
+    names = [_with_count(name, task.samples) for name in asked]
     for name in names:
         if name in OVER_TEXT:
             require_extra("sacrebleu" if name == "bleu" else "rouge_score", "text-metrics", name)
@@ -49,17 +49,16 @@ def choose_metrics(
                 )
         elif not rewarded:
             raise InputError(f"{name} needs a reward, such as math, exact or file.py:function.")
-        elif name == "judge" and "judge" not in _kinds(task):
+        elif name == "judge" and "judge" not in kinds.values():
             raise InputError("the judge metric needs judge among the task's rewards.")
-        elif name.startswith("majority") and not (grader and voting_grader(task)):
-            graders = ", ".join(_VOTING_GRADERS)
+        elif name.startswith("majority") and grader not in VOTING_GRADERS:
+            graders = ", ".join(VOTING_GRADERS)
             raise InputError(f"{name} needs a grader that finds the answers to count: {graders}.")
     return list(dict.fromkeys(names))
 
 
-def voting_grader(task: Task) -> RewardSettings | None:
-    graders = (RewardSettings.of(item) for item in task.reward)
-    return next((own for own in graders if own.kind in _VOTING_GRADERS), None)
+def rewards_by_name(task: Task, rewards: Rewards) -> dict[str, RewardSettings]:
+    return dict(zip(rewards.fingerprints, map(RewardSettings.of, task.reward), strict=True))
 
 
 def measure(name: str, groups: Sequence[Sequence[Record]]) -> Iterator[tuple[str, Measured]]:
@@ -91,12 +90,13 @@ def pass_at(count: int, verdicts: Sequence[float]) -> float | None:
     return 1 - math.comb(verdicts.count(0), count) / math.comb(len(verdicts), count)
 
 
-def _usual(task: Task, grader: str | None, rewarded: bool) -> Iterator[str]:
-    kinds = _kinds(task)
+def _usual(
+    samples: int, kinds: Sequence[str | None], grader: str | None, rewarded: bool
+) -> Iterator[str]:
     if grader:
         yield "accuracy"
-        yield from ["pass"] if task.samples > 1 else ()
-        yield from ["majority"] if task.samples > 2 and voting_grader(task) else ()
+        yield from ["pass"] if samples > 1 else ()
+        yield from ["majority"] if samples > 2 and grader in VOTING_GRADERS else ()
     if "judge" in kinds:
         yield "judge"
     if rewarded and not (len(kinds) == 1 and (grader or "judge" in kinds)):
@@ -108,10 +108,6 @@ def _usual(task: Task, grader: str | None, rewarded: bool) -> Iterator[str]:
 def _with_count(name: str, samples: int) -> str:
     kind, _, count = name.partition("@")
     return f"{kind}@{count if count.isdecimal() else samples}" if kind in OVER_SAMPLES else name
-
-
-def _kinds(task: Task) -> list[str | None]:
-    return [RewardSettings.of(item).kind for item in task.reward]
 
 
 def _known(records: Iterable[Record], key: str) -> list[float]:

@@ -85,11 +85,8 @@ class _Replica(Replica):
         async with self._connection() as api:
             with reading_reply():
                 card = (await self._patiently(api.models))[0]
-                names = (
-                    {card["id"], card.get("root")} if card.get("root") is None else {card["root"]}
-                )
-            if model.name not in names:
-                return False
+                if model.name != (card.get("root") or card["id"]):
+                    return False
             with suppress(CallError):  # Then it has no route by which weights could be changed.
                 label = await self._patiently(api._model_label)
                 return bool(model.commit) and not str(label).startswith(_LABEL_PREFIX)

@@ -61,8 +61,9 @@ class Session:
     def _exams(self, subject: Subject, closing: ExitStack) -> list[Exam]:
         needs_run = any(task.is_held_out for task in self.tasks)
         run = recipe_of(subject.run) if subject.run and needs_run else None
+        recorded = subject.run.manifest["data"] if subject.run and subject.is_of_run else {}
         device = subject.hardware.device.type
-        sitting = Sitting(subject.source, subject.context, device, run, self.check)
+        sitting = Sitting(subject.source, subject.context, device, run, self.check, recorded)
         exams = [prepare_exam(task, sitting, closing) for task in self.tasks]
         if self.engine.is_server:
             check_servable(subject, exams)

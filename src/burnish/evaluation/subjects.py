@@ -35,9 +35,13 @@ class Subject:
     run: RunFolder | None
     """The run whose rows held_out uses."""
     step: int | None
-    """Where in that run the weights are from, if they are."""
+    """How many steps of their run the weights have had."""
     folder: Path
     """Where its evaluations go by default."""
+
+    @property
+    def is_of_run(self) -> bool:
+        return self.run is not None and self.folder.is_relative_to(self.run.path)
 
     @property
     def context(self) -> int:

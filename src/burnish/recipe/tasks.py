@@ -95,11 +95,11 @@ class Task(Section, arbitrary_types_allowed=True):
         base = str(settings.get("base") or settings["name"])
         if (defaults := _defaults(base)) is not None:
             return defaults | settings | {"base": base}
-        if settings.get("base") or "data" not in settings:
+        if settings.get("base") or not ("data" in settings and {"reward", "metrics"} & {*settings}):
             known = [HELD_OUT, f"{TASK_PREFIX}addition", *_bundled()]
             raise ValueError(
                 f"there is no task {base!r}. {did_you_mean(base, known)} "
-                "A task of your own is a YAML file, or a mapping with data"
+                "A task of your own needs data, and a reward or metrics"
             )
         return settings
 

@@ -1,5 +1,6 @@
 """Check a recipe against its model, data and rewards, and settle what it leaves open."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from burnish.console import counted
 from burnish.data import Encoder, Part, RowOrder, holds_chats, load_examples, load_problems
 from burnish.errors import InputError
 from burnish.evaluation.exams import Exam, Sitting, prepare_exam
@@ -28,6 +30,8 @@ from burnish.runs.tracking import check_installed
 from burnish.sampling import SamplingSettings
 from burnish.training.companions import Companions, check_companions, open_companions
 from burnish.training.engine_checks import check_engine
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_NEW_TOKENS, _USUAL_GPUS = 512, 8
 _LENGTH_WITHOUT_CONTEXT = 8192
@@ -160,10 +164,7 @@ def make_plan(
         resolved["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
     recipe = with_settings(recipe, resolved | _method_settings(recipe))
     _check_parallel(recipe, source, data)
-    sitting = Sitting(source, int(recipe.train.max_length), hardware.device.type, recipe, check)
-    with ExitStack() as opened:
-        exams = [prepare_exam(task, sitting, opened) for task in recipe.eval.tasks]
-        closing = opened.pop_all()
+    exams, closing = _exams(recipe, source, check, only_planning)
     processes = recipe.parallel.processes
     usual = (
         math.gcd(processes, _USUAL_GPUS)
@@ -192,6 +193,20 @@ def make_plan(
     check_companions(companions, source, plan.longest_episode, data["train"])
     check_engine(plan, only_planning)
     return plan
+
+
+def _exams(
+    recipe: Recipe, source: ModelSource, check: Callable[[], None], only_planning: bool
+) -> tuple[list[Exam], ExitStack]:
+    sitting = Sitting(source, int(recipe.train.max_length), recipe.device, recipe, check)
+    with ExitStack() as opened:
+        exams = [prepare_exam(task, sitting, opened) for task in recipe.eval.tasks]
+        for exam in exams:
+            task, problems = exam.task, counted(len(exam.problems), "problem")
+            log.info("Task %s: %s, scored by %s.", task.name, problems, ", ".join(task.metrics))
+            for line in exam.try_rewards() if only_planning else ():
+                log.info("  %s", line)
+        return exams, opened.pop_all()
 
 
 def _check_parallel(recipe: Recipe, source: ModelSource, data: Mapping[Role, Part[Any]]) -> None:
