@@ -238,8 +238,11 @@ def test_the_command_line(model_folder):
     assert list(shown) == ["mine", "task:addition"] and shown["mine"]["settings"]["top_k"] == 5
     assert {*shown["mine"]["metrics"]["accuracy"]} == {"value", "low", "high"}
     assert lines(f"{shown['mine']['folder']}/responses.jsonl")[2]["prompt"] == "say 2"
-    done = CliRunner().invoke(app, [*common, "--task", "gsm8k", "--data", "sums.jsonl"])
+    nested = ["reward.0.name=right", "columns.prompt=answer", "engine.slots=2", "--output", "out"]
+    done = CliRunner().invoke(app, [*common, "--task", "gsm8k", "--data", "sums.jsonl", *nested])
     assert "gsm8k: 3 problems" in done.stdout and "95% interval" in done.stdout
+    record = next(read_evaluation("out").tasks["gsm8k"].responses())
+    assert record["prompt"].startswith("0\nPlease") and [*record["rewards"]] == ["right"]
     refused = CliRunner().invoke(app, [*common, "--task", "gsm8", "--data", "sums.jsonl"])
     assert refused.exit_code == 2 and "Did you mean 'gsm8k'?" in refused.stderr
 
@@ -271,3 +274,4 @@ def test_names_are_unique():
     with pytest.raises(InputError, match="two tasks are called sums"):
         check_tasks([SUMS, SUMS])
     check_tasks([SUMS, {"name": "again", "base": "gsm8k", "data": "sums.jsonl"}, "held_out"])
+    check_tasks("task:shapes")

@@ -1,7 +1,6 @@
 """`burnish eval`."""
 
 import json
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -10,9 +9,13 @@ import burnish
 from burnish.cli.common import AsJson, TrustRemoteCode, working
 from burnish.errors import InputError
 from burnish.recipe.environment import substitute
+from burnish.recipe.task_loading import load_tasks, with_override
+from burnish.recipe.tasks import Task
 from burnish.recipe.text_formats import parse_yaml
 
 app = typer.Typer()
+
+_ENGINE = "engine."
 
 
 @app.command("eval")
@@ -69,13 +72,13 @@ def evaluate(
     }
     with working("Stopped. The same command resumes."), stop_on_signals() as check:
         settings = {key: value for key, value in flags.items() if value is not None}
-        settings |= _nested(overrides or ())
-        engine = settings.pop("engine", None)
-        if "data" in settings and len(task) > 1:
-            raise InputError("--data gives the rows of one task. Put each task in a YAML file.")
+        settings |= dict(map(_parsed, overrides or ()))
+        engine = {
+            k.removeprefix(_ENGINE): settings.pop(k) for k in [*settings] if k.startswith(_ENGINE)
+        }
         result = burnish.evaluate(
             model,
-            [{"name": name, **settings} for name in task],
+            _tasks(task, settings),
             seed=seed,
             device=device,
             precision=precision,
@@ -89,15 +92,20 @@ def evaluate(
     print(json.dumps(result.as_json(), indent=2) if as_json else result.summary())
 
 
-def _nested(overrides: Iterable[str]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        *parents, leaf = key.split(".")
-        section = settings
-        for name in parents:
-            section = section.setdefault(name, {}) if isinstance(section, dict) else None
-        if not (equals and leaf and isinstance(section, dict)) or key == "name":
-            raise InputError(f"{override!r}: write a setting as key=value, like top_k=20.")
-        section[leaf] = parse_yaml(text, key)
-    return substitute(settings)
+def _parsed(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (key and equals) or key in ("name", "engine"):
+        raise InputError(f"{override!r}: write a setting like top_k=20 or engine.name=vllm.")
+    if key in ("seed", "device", "precision", "output", "run", "against"):
+        raise InputError(f"{override!r}: write it as --{key} {text}.")
+    return key, substitute({key: parse_yaml(text, key)})[key]
+
+
+def _tasks(names: list[str], settings: dict[str, Any]) -> list[Task]:
+    if "data" in settings and len(names) > 1:
+        raise InputError("--data gives the rows of one task. Put each task in a YAML file.")
+    whole = {key: value for key, value in settings.items() if "." not in key}
+    tasks = load_tasks([{"name": name, **whole} for name in names])
+    for key in (key for key in settings if key not in whole):
+        tasks = [with_override(task, key, settings[key]) for task in tasks]
+    return tasks

@@ -68,7 +68,7 @@ def load_problems(settings: Data, encoder: Encoder, room: int) -> dict[Role, Par
 def load_task_problems(
     settings: Data, encoder: Encoder | None, wording: Wording | None
 ) -> Part[Problem]:
-    """All rows of `settings.train`, however long. Without an encoder, they get no tokens."""
+    """All rows of `settings.train`, however long. Without an encoder, they are only read."""
 
     def prepare(source: Source | Rows, role: Role) -> Table[Problem]:
         origin, columns = find_origin(source, "task"), settings.columns_of(source)
@@ -85,13 +85,12 @@ def _table(
     room: float,
     wording: Wording | None = None,
 ) -> Table[Problem]:
-    sees = bool(encoder and encoder.processor)
-    origin = undecoded(origin) if sees else origin
+    origin = undecoded(origin) if encoder is None or encoder.processor else origin
     tally, digest = Tally(settings.skip_bad_rows), xxhash.xxh3_128()
     screen, kept = Screen(columns, settings.drop_if, tally), []
     names = filter(None, [*_PROMPTS, *ANSWER_COLUMNS, columns.prompt, columns.answer])
     for stream, folder in with_folders(origin, {*map(plain_name, names)}):
-        rows = _with_images(screen.filter(stream), columns.images, folder, sees, tally)
+        rows = _with_images(screen.filter(stream), columns.images, folder, encoder, tally)
         for problem in _problems(rows, columns, encoder, wording, tally):
             digest.update(content_of(problem))
             if (length := len(problem.tokens)) > room:
@@ -122,15 +121,19 @@ def _facts(problem: Problem) -> tuple[int, ...]:
 
 
 def _with_images(
-    records: Iterator[Record], column: str | None, folder: Path, sees: bool, tally: Tally
+    records: Iterator[Record],
+    column: str | None,
+    folder: Path,
+    encoder: Encoder | None,
+    tally: Tally,
 ) -> Iterator[tuple[str, Mapping[str, Any], Illustrated | None]]:
     for place, row in records:
         with tally.reading(place):
-            if sees:
+            if encoder and encoder.processor:
                 found = illustrated(row, column, folder)
                 yield place, found.row, found
                 continue
-            if note := unread_column(row, column):
+            if encoder and (note := unread_column(row, column)):
                 tally.count("noted", note, place)
             yield place, row, None
 
