@@ -147,9 +147,8 @@ def _from_folder(folder: Path, source: Source, role: _Use) -> Origin:
     if skipped := [
         file.name for file, own in splits.items() if own != split and None in (own, split)
     ]:
-        log.warning(
-            "data.%s: going by their names, these are left out: %s.", role, ", ".join(skipped)
-        )
+        key = source.path if role == "task" else f"data.{role}"
+        log.warning("%s: going by their names, these are left out: %s.", key, ", ".join(skipped))
     return Origin(source.path, tuple(file for file, own in splits.items() if own == split))
 
 
