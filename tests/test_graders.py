@@ -79,6 +79,7 @@ def test_choice(response, letter):
     [
         {"answer": "(b)"},
         {"answer": 1, "choices": ["1", "2", "3"]},
+        {"answer": "1", "choices": '["1", "2", "3"]'},
         {"answer": "Paris", "options": CITIES},
         {"answer": "B", "choices": {"label": ["A", "B"], "text": CITIES[:2]}},
     ],

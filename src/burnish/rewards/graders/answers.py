@@ -2,7 +2,7 @@
 
 import re
 
-from burnish.rewards.maths.extraction import boxed
+from burnish.rewards.maths.extraction import boxed, tagged
 
 _STATEMENT = re.compile(
     r"\b(?:answer|correct (?:option|choice))\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:)|^####(?= )",
@@ -19,10 +19,8 @@ def without_thinking(response: str) -> str:
 
 def marked_answer(reply: str) -> str | None:
     """What is inside the last answer tags, or else the last box."""
-    before, closed, _ = reply.rpartition("</answer>")
-    if closed and "<answer>" in before:
-        return before.rpartition("<answer>")[2].strip()
-    return boxed(reply)
+    inside = tagged(reply)
+    return boxed(reply) if inside is None else inside
 
 
 def stated_answer(reply: str) -> str | None:

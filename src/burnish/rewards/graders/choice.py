@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
 from burnish.data import Problem
 from burnish.data.columns import first_present, lookup
+from burnish.data.messages import structured
+from burnish.data.records import BadRow
 from burnish.errors import InputError
 from burnish.rewards.graders.answers import stated_answer, undressed, without_thinking
 from burnish.rewards.inputs import ground_truth, require_answers
@@ -80,7 +83,9 @@ def _whole_label(text: str, options: Options) -> str | None:
 
 def options_of(row: Mapping[str, Any]) -> Options:
     """A list as in MMLU, label and text lists as in ARC, or texts by label."""
-    options = lookup(row, first_present(row, ("choices", "options")))
+    options = _column(row)
+    with suppress(BadRow):
+        options = structured(options, "the options")
     if isinstance(options, list | tuple):
         options = dict(zip(ascii_uppercase, options, strict=False))
     if not isinstance(options, Mapping):
@@ -90,11 +95,16 @@ def options_of(row: Mapping[str, Any]) -> Options:
     return {str(label).upper(): str(text) for label, text in options.items()}
 
 
+def _column(row: Mapping[str, Any]) -> Any:
+    return lookup(row, first_present(row, ("choices", "options")))
+
+
 def _right_label(problem: Problem) -> str | None:
     options, answer = options_of(problem.row), problem.answer or ""
     by_position = {str(position): label for position, label in enumerate(options)}
-    # A number is a position even where the options are numbers themselves.
-    if type(ground_truth(problem)) is int and answer not in options and answer in by_position:
+    # A number is a position even where the options are numbers themselves. In a table all is text.
+    is_number = type(ground_truth(problem)) is int or isinstance(_column(problem.row), str)
+    if is_number and answer not in options and answer in by_position:
         return by_position[answer]
     label = chosen(answer, options) or by_position.get(answer)
     return label if not options or label in options else None

@@ -2,7 +2,7 @@
 
 import re
 
-from burnish.rewards.maths.numbers import NUMBER, last_number, tidy
+from burnish.rewards.maths.numbers import NUMBER, last_number, parse_number, tidy
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(?=-?\d))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -14,7 +14,10 @@ _HEADING = re.compile(r"\d+[.):]\s+[A-Za-z]|[A-Za-z]{2}")
 _STATEMENT = re.compile(r"(?i:\banswer\b[* ]{0,4}(?:is\b[* ]{0,4}:?|:))|^A:", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|\n")
 _WORD = re.compile(r"(?<![\\\w])(?!(?:pi|sqrt|sin|cos|tan|log|ln|exp|inf)\b)[A-Za-z]{2,}")
-_FORMULA = re.compile(r"\$([^$]+)\$|\\[(\[]((?:(?!\\[()\[\]]).)+)\\[)\]]", re.DOTALL)
+_FORMULA = re.compile(r"\$\$?([^$]+)\$\$?|\\[(\[]((?:(?!\\[()\[\]]).)+)\\[)\]]", re.DOTALL)
+_BINDS_NUMBERS = re.compile(r"\\(?:[dt]?frac|sqrt|pi)|\^")
+_UNIT_POWER = re.compile(r"\b([cmk]?m|in|ft|yd|mi|units?)(\}?)\^(?:[23]|\{[23]\})")
+_WITH_UNIT = re.compile(r"([-\d.,]+) +(?!sqrt|[a-z]+illion|thousand)(?:[a-z]{3,}|[ck]m|kg|ft)")
 _OPERATOR = re.compile(r"[\\^*+/!<>]")
 
 
@@ -26,21 +29,29 @@ def reference_answer(solution: str) -> str:
 
 
 def final_answer(response: str, numeric: bool) -> str | None:
-    """The last box, or else the last statement of an answer, or else the last number.
+    """The last box, or else the last statement of an answer, or else the last value.
 
     `numeric` says that the right answer is a plain number, so that words around one can go.
     """
-    if _BOX.search(response):
-        return boxed(response)
-    marked = [text for text in _HASHES.findall(response) if not _HEADING.match(tidy(text))]
-    stated = marked[-1] if marked else _statement(response)
+    reply = _conclusion(response)
+    if _BOX.search(reply):
+        box = boxed(reply)
+        with_unit = numeric and box and _WITH_UNIT.fullmatch(tidy(box))
+        return with_unit[1] if with_unit else box
+    stated = tagged(reply) or _after_hashes(reply) or _statement(reply)
     if stated is not None and stated.lower().startswith("not "):
         return None
     if not numeric:
         return stated or response
     if stated is None or not NUMBER.search(stated):
-        return last_number(response)
-    return _without_words(tidy(stated).rpartition("=")[2])
+        return _last_value(reply)
+    return _without_words(_last_side(stated))
+
+
+def tagged(reply: str) -> str | None:
+    """What is inside the last answer tags."""
+    before, closed, _ = reply.rpartition("</answer>")
+    return before.rpartition("<answer>")[2].strip() if closed and "<answer>" in before else None
 
 
 def last_formula(response: str) -> str | None:
@@ -50,10 +61,41 @@ def last_formula(response: str) -> str | None:
     return last_number(response) if _WORD.search(response) else response.strip()
 
 
+def _conclusion(response: str) -> str:
+    """What follows the reasoning overrules it, if it marks or states an answer."""
+    reply = response.rpartition("</think>")[2]
+    answers = _BOX.search(reply) or tagged(reply) or _after_hashes(reply) or _statement(reply)
+    return reply if answers else response
+
+
+def _last_value(reply: str) -> str | None:
+    """The last number, unless that is only a part of a formula, as 2 is of a half."""
+    text = _UNIT_POWER.sub(r"\1\2", reply.replace("{,}", ",").replace("\\$", ""))
+    if formulas := list(_FORMULA.finditer(text)):
+        formula, rest = formulas[-1][1] or formulas[-1][2], text[formulas[-1].end() :]
+    else:
+        formula, rest = "" if _WORD.search(text) else text, ""
+    side = _last_side(formula)
+    is_inside = _BINDS_NUMBERS.search(side) and NUMBER.search(side) and not NUMBER.search(rest)
+    return _without_words(side) if is_inside else last_number(text)
+
+
+def _last_side(equation: str) -> str:
+    side = re.split(r"=|\\approx", tidy(_UNIT_POWER.sub(r"\1\2", equation)))[-1]
+    return side.partition("\\end{")[0].strip()
+
+
+def _after_hashes(reply: str) -> str | None:
+    marked = [text for text in _HASHES.findall(reply) if not _HEADING.match(tidy(text))]
+    return marked[-1] if marked else None
+
+
 def _statement(response: str) -> str | None:
     if not (statements := list(_STATEMENT.finditer(response))):
         return None
     rest = response[statements[-1].end() :].lstrip(" \t\n*")
+    if rest.startswith(("$$", "\\[")) and (display := _FORMULA.match(rest)):  # It may span lines.
+        return (display[1] or display[2]).strip().removesuffix(".")
     return _SENTENCE_END.split(rest, maxsplit=1)[0].strip(" *") or None
 
 
@@ -62,12 +104,18 @@ def _without_words(stated: str) -> str | None:
     numbers = NUMBER.findall(stated)
     if _OPERATOR.search(NUMBER.sub("", re.sub(r"(?<=[a-z])/(?=[a-z])", " ", stated))):
         return stated
-    if len(set(numbers)) > 1 and re.search(r"\bor\b", stated):
+    if len({*map(_meaning, numbers)}) > 1 and re.search(r"\bor\b", stated):
         return None
     if not _WORD.search(stated) and len(numbers) > 1:
         return stated
     leading = NUMBER.match(stated.strip())
     return leading[0] if leading else last_number(stated)
+
+
+def _meaning(text: str) -> object:
+    """One number in two forms, as in "1/2 or 0.5", is no hedge."""
+    number = parse_number(text)
+    return text if number is None else number
 
 
 def boxed(text: str) -> str | None:
@@ -81,7 +129,7 @@ def boxed(text: str) -> str | None:
         content, end = _box_content(text, opening)
         if content is None:
             return None
-        if boxes and _ALTERNATIVE.fullmatch(between) and content != boxes[-1]:
+        if boxes and _ALTERNATIVE.fullmatch(between) and _meaning(content) != _meaning(boxes[-1]):
             boxes = ["", content]
         else:
             boxes = [*boxes, content] if _ENUMERATION.fullmatch(between) else [content]
