@@ -41,7 +41,7 @@ def grade(
         )
     for row in rows:
         print(json.dumps(row, default=str))
-    print(*map(printable, _summary(rows)), sep="\n", file=sys.stderr)
+    print(*map(printable, _summary(rows, grader)), sep="\n", file=sys.stderr)
     if all(row["correct"] is None for row in rows):
         raise typer.Exit(1)
 
@@ -73,15 +73,16 @@ def _as_file(name: str) -> Iterator[str]:
             raise
 
 
-def _summary(rows: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+def _summary(rows: Sequence[Mapping[str, Any]], grader: str) -> Iterator[str]:
     from burnish.console import counted
     from burnish.evaluation.intervals import mean_estimate, share_estimate
+    from burnish.rewards.grading import PASS_OR_FAIL
 
     if scored := [row for row in rows if row["correct"] is not None]:
         verdicts = [float(row["correct"]) for row in scored]
         share = share_estimate(verdicts).describe(percent=True)
         yield f"{verdicts.count(1):,} of {counted(len(scored), 'row')} correct: {share}"
-        if all(type(row.get("score")) is float for row in scored):
+        if grader not in PASS_OR_FAIL:
             mean = mean_estimate([row["score"] for row in scored])
             yield f"Mean score: {mean.describe(percent=False)}"
     reasons = Counter(row["unscorable"] for row in rows if row["correct"] is None)

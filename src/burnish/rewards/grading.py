@@ -36,7 +36,7 @@ Row = dict[str, Any]
 
 _RESPONSES, _PROMPTS = ("response", "completion"), ("prompt", "question", "problem")
 _NEED_ANSWERS = ("math", "exact", "choice")
-_PASS_OR_FAIL = (*_NEED_ANSWERS, "format", "code")
+PASS_OR_FAIL = (*_NEED_ANSWERS, "format", "code")
 
 
 def grade(
@@ -62,7 +62,7 @@ def grade(
         if attempts:
             reward.check([attempt.problem for attempt in attempts])
         scores = reward(attempts, context)
-    verdicts = _verdicts(scores, context, reward.label, settings.kind not in _PASS_OR_FAIL)
+    verdicts = _verdicts(scores, context, reward.label, settings.kind not in PASS_OR_FAIL)
     return [
         {name: value for name, value in row.items() if name != "unscorable"}
         | (next(verdicts) if isinstance(attempt, Attempt) else _unscorable(attempt))

@@ -89,7 +89,7 @@ def _code_suite(tests: str, problem: Problem) -> Suite:
     return Suite(
         tests="\n".join([tests, *calls]),
         wanted=frozenset(re.findall(r"^\w+", entry_point)) or names,
-        stub=prompt if is_stub else "",
+        stub=str(prompt) if is_stub else "",
     )
 
 

@@ -167,7 +167,7 @@ def _libc(function: str, *arguments: object) -> None:
         raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
 
 
-def _run(job: Job, tests: CodeType) -> None:
+def _run(job: Job, tests: CodeType) -> object:
     sys.path += job.packages
     site.setquit()
     # Code under `if __name__ == "__main__"` is a script's whole work, and a function's demo.
@@ -176,7 +176,7 @@ def _run(job: Job, tests: CodeType) -> None:
     for source in job.sources:
         run(compile(source, "solution.py", "exec"), vars(module))
     vars(module).update(__name__="__main__", __plain__=plain)
-    run(tests, vars(module))
+    return run(tests, vars(module))
 
 
 def _with_plain_results(tests: str) -> CodeType:
