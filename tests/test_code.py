@@ -289,7 +289,9 @@ def test_without_a_sandbox_it_refuses_unless_allowed(no_sandbox, recipe, caplog)
 
 def test_training_on_it(isolated, recipe):
     Path("train.jsonl").write_text(f"{json.dumps(HALF)}\n" * 2)
-    burnish.train(burnish.load_recipe(recipe, ["reward=code", "train.steps=1"]))
+    for steps in (1, 2):  # The second resumes from the stored settings.
+        overrides = ["reward=code", "reward.0.memory_limit=2GiB", f"train.steps={steps}"]
+        burnish.train(burnish.load_recipe(recipe, overrides))
     samples = map(json.loads, Path("run/samples.jsonl").read_text().splitlines())
     assert {(own["reward"], "reward_code_result" in own) for own in samples} == {(0, True)}
 
