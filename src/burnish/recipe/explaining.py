@@ -15,9 +15,9 @@ from burnish.recipe.schema import Recipe
 _REQUIRED_INSIDE = {"model": "model.name", "method": "method.name", "data": "data.train"}
 
 
-def explain(error: ValidationError) -> list[str]:
+def explain(error: ValidationError, schema: type[Section] = Recipe) -> list[str]:
     """One line for each wrong key."""
-    known = set(_keys(Recipe))
+    known = set(_keys(schema))
     by_key: dict[str, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, known), []).append(detail)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,12 +12,18 @@ from burnish.errors import InputError, did_you_mean
 from burnish.recipe.data import ROLES
 from burnish.recipe.environment import redact, substitute
 from burnish.recipe.explaining import explain
+from burnish.recipe.fields import Section
 from burnish.recipe.schema import Recipe
 from burnish.recipe.text_formats import parse_yaml, without_repeats
 
 RecipeSource = Recipe | Mapping[str, Any] | str | PathLike[str]
 
-_BUNDLED = Path(__file__).with_name("bundled")
+Kind = Literal["recipe", "study"]
+S = TypeVar("S", bound=Section)
+
+_RECIPES = Path(__file__).with_name("bundled")
+_BUNDLED = {"recipe": _RECIPES, "study": _RECIPES / "studies"}
+_MAIN_KEYS = {"recipe": "model, method and data", "study": "recipe and arms"}
 # Overriding one of a pair replaces the other, so `train.epochs=2` works on any recipe.
 _ALTERNATIVES = [
     ("steps", "epochs"),
@@ -36,36 +42,46 @@ _SHORTHANDS = {
 
 def load_recipe(source: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
     """Read and check a recipe. Each override is `dotted.key=value`, with a YAML value."""
-    if isinstance(source, Recipe | Mapping):
-        origin, settings, name = "recipe", _copy(source), None
-    else:
-        path = _locate(fspath(source))
-        origin, settings, name = fspath(source), _read(path), path.stem
+    origin, name, settings = read_source(source)
     for override in [overrides] if isinstance(overrides, str) else overrides:
-        _apply(override, settings)
+        assign(settings, *parse_override(override))
     settings = substitute(settings)
     if settings.get("output") is None:
         settings["output"] = f"runs/{name or _name_of(settings)}"
+    return validate(Recipe, settings, origin)
+
+
+def read_source(
+    source: Section | Mapping[str, Any] | str | PathLike[str], kind: Kind = "recipe"
+) -> tuple[str, str | None, dict[str, Any]]:
+    """What messages call it, its file's stem if it has one, and a copy of its settings."""
+    if isinstance(source, Section | Mapping):
+        return kind, None, _copy(source)
+    path = _locate(fspath(source), kind)
+    return fspath(source), path.stem, _read(path, kind)
+
+
+def validate(schema: type[S], settings: Mapping[str, Any], origin: str) -> S:
     try:
-        return Recipe.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
-        problems = explain(error)
+        problems = explain(error, schema)
         separator = " " if len(problems) == 1 else "\n  "
         raise InputError(redact(separator.join([f"{origin}:", *problems]))) from None
 
 
-def _locate(name: str) -> Path:
-    bundled = {path.stem: path for path in _BUNDLED.glob("*.yaml")}
+def _locate(name: str, kind: Kind) -> Path:
+    bundled = {path.stem: path for path in _BUNDLED[kind].glob("*.yaml")}
     if Path(name).exists() and not Path(name).is_dir():
         return Path(name)
     if name in bundled:
         return bundled[name]
     raise InputError(
-        f"{name}: neither a recipe file nor a bundled recipe. {did_you_mean(name, bundled)}"
+        f"{name}: neither a {kind} file nor a bundled {kind}. {did_you_mean(name, bundled)}"
     )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, kind: Kind) -> dict[str, Any]:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -75,7 +91,7 @@ def _read(path: Path) -> dict[str, Any]:
     else:
         settings = parse_yaml(content, str(path))
     if not isinstance(settings, dict):
-        raise InputError(f"{path}: a recipe is a mapping with model, method and data sections.")
+        raise InputError(f"{path}: a {kind} is a mapping with {_MAIN_KEYS[kind]} sections.")
     return _copy(settings)
 
 
@@ -93,11 +109,16 @@ def _copy(value: Any) -> Any:
     return {k: _copy(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 
-def _apply(override: str, settings: dict[str, Any]) -> None:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
-    *parents, leaf = key.split(".")
-    if not equals or not all([*parents, leaf]):
+    if not equals or not all(key.split(".")):
         raise InputError(f"{override!r}: write an override as key=value, like optimizer.lr=1e-5.")
+    return key, parse_yaml(text, key)
+
+
+def assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key, in place."""
+    *parents, leaf = key.split(".")
     section = settings
     if parents[:1] == ["reward"] and len(parents) > 1 and parents[1].isdecimal():
         section, parents = _reward_at(int(parents[1]), settings, key), parents[2:]
@@ -110,11 +131,10 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         if not isinstance(section[name], dict):
             raise InputError(f"{key}: {'.'.join(parents[:depth])} is a value, not a section.")
         section = section[name]
-    value = parse_yaml(text, key)
     for pair in _ALTERNATIVES:
         if leaf in pair and value:
             section.pop(pair[1 - pair.index(leaf)], None)
-    section[leaf] = value
+    section[leaf] = _copy(value)
 
 
 def _reward_at(index: int, settings: dict[str, Any], key: str) -> dict[str, Any]:

@@ -176,6 +176,8 @@ def read_study(folder: str | Path) -> StudyResult:
     path = folder / RESULT_FILE
     try:
         stored = json.loads(path.read_bytes())
+        if "format_version" not in stored:  # It may be the settings of one.
+            raise InputError(f"{folder} is not a study's folder: {path} is not a study's result.")
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{folder} was written by a newer Burnish. Upgrade to open it.")
         return StudyResult.model_validate(stored | {"folder": folder}, context=folder)

@@ -34,6 +34,8 @@ def describe(result: "StudyResult") -> str:
 
 
 def describe_power(power: float, seeds: int) -> str:
+    if not power:
+        return f"With {counted(seeds, 'seed')}, no arm can win."
     return (
         f"With {counted(seeds, 'seed')}, a true difference of three standard deviations gets its "
         f"verdict at most {power:.0%} of the time. Inconclusive does not mean equal."

@@ -1,0 +1,153 @@
+"""Check an arm against its model, data and tasks, and against the runs that it already has."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from burnish.analysis.studies.folder import StudyFolder
+from burnish.data.sources import stable_json
+from burnish.errors import InputError
+from burnish.evaluation.exams import Exam, Sitting, prepare_exam
+from burnish.model.configuring import context_length
+from burnish.recipe import Recipe
+from burnish.recipe.changes import changes
+from burnish.recipe.rewards import LIMITS, RewardSettings
+from burnish.recipe.study import Study
+from burnish.runs import RunFolder
+from burnish.runs.outcome import find_run
+from burnish.training.engine_checks import gpus_of
+from burnish.training.fitting import Fitter
+from burnish.training.manifest import check_resumable, describe
+from burnish.training.notices import about_data, about_settings, too_large
+from burnish.training.plan import Plan, make_plan, with_settings
+
+log = logging.getLogger(__name__)
+
+
+class TaskFacts(NamedTuple):
+    metric: str
+    problems: int
+    fingerprint: str
+    """Of all that decides the scores, besides the weights, the seed and the precision."""
+    yardstick: str
+    """Of the rows and their scoring, which arms must share to be compared."""
+
+
+@dataclass(frozen=True)
+class ArmPlan:
+    name: str
+    recipe: Recipe
+    """With what could differ between its runs settled: device, precision and revision."""
+    steps: list[int]
+    """Those that are measured after 0. The last is the end."""
+    tasks: dict[str, TaskFacts]
+    start: list[Any]
+    """Equal for arms whose step 0 has the same scores."""
+    peak_bytes: int
+    model_bytes: int
+
+    @property
+    def gpus(self) -> int:
+        recipe = self.recipe
+        servers = max(gpus_of(recipe.engine)) + 1 if recipe.engine.starts_servers else 0
+        return max(recipe.parallel.processes, servers) if recipe.device == "cuda" else 0
+
+
+def plan_arm(
+    study: Study, name: str, folder: StudyFolder, check: Callable[[], None], only_planning: bool
+) -> ArmPlan:
+    recipe = study.recipe_of(name)
+    found = (find_run(folder.run(name, seed)) for seed in study.seeds)
+    begun = [run for run in found if run and run.has_progress]
+    earlier = begun[0].manifest if begun else {}
+    with _naming(name), closing(make_plan(recipe, earlier, check, only_planning)) as plan:
+        if plan.source.scalar:
+            raise InputError("a reward model writes no text, so no task can score it.")
+        fitter, manifest = Fitter.of(plan), describe(plan)
+        if not (fit := fitter.fit()).fits:
+            raise InputError("\n  ".join([too_large(plan, fit), *fitter.advice()]))
+        for warning in (*about_data(plan), *about_settings(plan)):
+            log.warning("arm %s: %s", name, warning)
+        revision = recipe.model.revision or manifest["model"]["revision"]
+        manifest["recipe"]["model"]["revision"] = revision
+        for run in begun:
+            _check_reusable(run, manifest, study)
+        tasks = _tasks(study, plan, check)
+    named = {step for step in study.checkpoints if 0 < step < plan.steps}
+    settled = {
+        "device": plan.recipe.device,
+        "precision": plan.recipe.precision,
+        "model.revision": revision,
+        "train.keep_steps": sorted(named | {*recipe.train.keep_steps}),
+    }
+    model = plan.recipe.model.model_dump(include={"config", "processor", "quantization"})
+    start = [plan.source.fingerprint(), model, [task.fingerprint for task in tasks.values()]]
+    sizes = fit.peak, fitter.footprint.saved_model
+    steps = [*sorted(named), plan.steps]
+    return ArmPlan(name, with_settings(recipe, settled), steps, tasks, start, *sizes)
+
+
+def finished_run(path: Path) -> RunFolder | None:
+    run = find_run(path)
+    return run if run and run.manifest.get("status") == "complete" else None
+
+
+def _check_reusable(run: RunFolder, now: Mapping[str, Any], study: Study) -> None:
+    """Stricter than a resume, which may change a run's length, its layout and when it stops."""
+    earlier = run.manifest
+    before, recipe = earlier["recipe"], now["recipe"]
+    own = {key: before["train"].get(key, []) for key in ("seed", "keep_steps")}
+    recipe = {**recipe, "output": before["output"], "train": recipe["train"] | own}
+    compared = {key for overrides in study.arms.values() for key in overrides}
+    strict = {
+        "train.steps",
+        "train.epochs",
+        *compared,
+        *(["eval"] if recipe["eval"]["best"] else []),
+    }
+    refused = [
+        str(change)
+        for change in changes(before, recipe)
+        if any(f"{change.key}.".startswith(f"{key}.") for key in strict)
+        and not (change.new == "auto" and change.key in earlier["choices"])
+    ]
+    advice = f"Undo the change, rename the arm, choose another output, or remove {run.path}."
+    if refused:
+        lines = "\n  ".join([f"{run.path} holds a run that began differently:", *refused])
+        raise InputError(f"{lines}\n{advice}")
+    same_machine = {
+        part: earlier[part] for part in ("hardware", "versions")
+    }  # Its job checks those.
+    try:
+        check_resumable(earlier, {**now, **same_machine, "recipe": recipe}, run.path)
+    except InputError as error:
+        reasons, _, _ = str(error).rpartition("\n")
+        raise InputError(f"{reasons}\n{advice}") from None
+
+
+def _tasks(study: Study, plan: Plan, check: Callable[[], None]) -> dict[str, TaskFacts]:
+    context = context_length(plan.source.config) or int(plan.recipe.train.max_length)
+    sitting = Sitting(plan.source, context, "cpu", plan.recipe, check)
+    with ExitStack() as stack:
+        return {task.name: _facts(prepare_exam(task, sitting, stack)) for task in study.tasks}
+
+
+def _facts(exam: Exam) -> TaskFacts:
+    rewards = [RewardSettings.of(item).model_dump(exclude={*LIMITS}) for item in exam.task.reward]
+    rows = [problem.row for problem in exam.problems]
+    yardstick = xxhash.xxh3_128_hexdigest(stable_json([rewards, exam.task.metrics, rows]))
+    fingerprint = f"{exam.task.name} {exam.fingerprint} {yardstick}"
+    return TaskFacts(exam.task.metrics[0], len(rows), fingerprint, yardstick)
+
+
+@contextmanager
+def _naming(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"arm {arm}: {error}") from None

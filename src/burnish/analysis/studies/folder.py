@@ -1,0 +1,72 @@
+"""A study's folder, held by one process at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from burnish.analysis.studies.result import RESULT_FILE, StudyResult, read_study
+from burnish.errors import InputError
+from burnish.runs.writing import is_unfinished
+
+_LOCK_FILE = ".lock"
+
+
+class StudyFolder:
+    def __init__(self, output: str) -> None:
+        self.path = Path(output).expanduser()
+
+    def run(self, arm: str, seed: int) -> Path:
+        return self.path / "runs" / f"{arm}-seed{seed}"
+
+    def measured(self, arm: str, seed: int, step: int) -> Path:
+        """Inside the run, so that removing a run removes all that was found about it."""
+        return self.run(arm, seed) / "measured" / f"step-{step}"
+
+    def start(self, arm: str) -> Path:
+        return self.path / "starts" / arm
+
+    def overlap(self, arm: str) -> Path:
+        return self.path / "overlaps" / f"{arm}.json"
+
+    def log(self, job: str) -> Path:
+        return self.path / "logs" / f"{job}.log"
+
+    def earlier(self) -> StudyResult | None:
+        """Refuses a folder that holds something else."""
+        if (self.path / RESULT_FILE).exists():
+            return read_study(self.path)
+        names = {p.name for p in self.path.glob("*") if not is_unfinished(p)}
+        was_study = {_LOCK_FILE, "logs", "runs"} <= names  # A damaged result may have been removed.
+        if (names := names - {_LOCK_FILE}) and not was_study:
+            raise InputError(
+                f"output: {self.path} holds files, such as {min(names)}, but is not a study. "
+                "Choose a new or empty folder."
+            )
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[Self]:
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / _LOCK_FILE, blocking=False)
+        self.earlier()
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"output: a study is already running in {self.path}. Wait for it, or choose "
+                "another output."
+            ) from None
+        except OSError as error:
+            raise InputError(f"output: cannot use {self.path}: {error.strerror}.") from None
+        try:
+            yield self
+        finally:
+            if not (self.path / RESULT_FILE).exists():  # Input that was refused leaves no trace.
+                with suppress(OSError):
+                    (self.path / _LOCK_FILE).unlink()
+                    for path in created:
+                        path.rmdir()
+            lock.release()

@@ -1,0 +1,179 @@
+"""The work of a study, in pieces that each get a process."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.analysis import weights
+from burnish.analysis.studies.arms import finished_run
+from burnish.analysis.studies.measurement import Measurement
+from burnish.analysis.studies.scheduling import Job
+from burnish.console import Notices
+from burnish.evaluation.api import evaluate
+from burnish.model.locating import locate
+from burnish.model.process import release_memory
+from burnish.recipe import Recipe
+from burnish.recipe.environment import redact
+from burnish.recipe.model import Model
+from burnish.recipe.study import Diff
+from burnish.recipe.tasks import Task
+from burnish.runs import RunFolder
+from burnish.runs.outcome import find_run
+from burnish.runs.writing import write_text
+from burnish.training.api import train
+from burnish.training.stopping import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+_START_SEED = 0
+_MARKERS = ("config.json", "adapter_config.json")
+
+
+@dataclass(frozen=True)
+class Testing:
+    """How every model is evaluated."""
+
+    tasks: list[Task]
+    device: str
+    precision: str
+
+    def score(
+        self, model: str | Path, run: Path, seed: int, trusted: bool, place: Measurement
+    ) -> None:
+        with place.making(), stop_on_signals(quietly=True) as check:
+            evaluate(
+                model,
+                self.tasks,
+                seed=seed,
+                device=self.device,
+                precision=self.precision,
+                output=place.folder,
+                run=run,
+                trust_remote_code=trusted,
+                check=check,
+            )
+            check()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A step at which a run is measured."""
+
+    step: int
+    final: bool
+    evaluation: Measurement
+    diff: Measurement
+
+    @property
+    def is_done(self) -> bool:
+        return self.evaluation.is_current and self.diff.is_current
+
+    def model(self, run: Path) -> Path:
+        return RunFolder(run).model if self.final else RunFolder(run).checkpoints.path(self.step)
+
+
+@dataclass(frozen=True)
+class RunJob(Job):
+    recipe: Recipe
+    stages: list[Stage]
+    testing: Testing
+    diff: Diff
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.recipe.output)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(finished_run(self.folder)) and all(own.is_done for own in self.reached())
+
+    def reached(self) -> list[Stage]:
+        """A run that stops early has a result, but not every step."""
+        run = finished_run(self.folder)
+        last = sum(1 for _ in run.metrics) if run else self.stages[-1].step
+        return [stage for stage in self.stages if stage.final or stage.step <= last]
+
+    def lost_steps(self) -> Iterator[int]:
+        """Those that are still to be measured, but that the run has left behind."""
+        if run := find_run(self.folder):
+            saved, finished = max(run.checkpoints.steps(), default=0), finished_run(self.folder)
+            for stage in self.reached():
+                passed = finished or (stage.step < saved and not stage.final)
+                if passed and not stage.is_done and not stage.model(self.folder).is_dir():
+                    yield stage.step
+
+    def perform(self) -> None:
+        if not finished_run(self.folder):
+            train(self.recipe)
+        if self.recipe.train.keep_checkpoints != "all":
+            checkpoints = RunFolder(self.folder).checkpoints
+            for step in checkpoints.steps():
+                checkpoints.drop_optimizer(step)
+        for stage in self.reached():
+            self._measure(stage)
+
+    def _measure(self, stage: Stage) -> None:
+        # With the run's own seed, the luck of sampling shows in the variance across seeds.
+        seed, trusted = self.recipe.train.seed, self.recipe.model.trust_remote_code
+        model = stage.model(self.folder)
+        if not stage.evaluation.is_current:
+            release_memory()
+            self.testing.score(model, self.folder, seed, trusted, stage.evaluation)
+        if not stage.diff.is_current:
+            release_memory()
+            with Notices():
+                log.info("Comparing the weights of step %d with the start.", stage.step)
+            options = self.diff.model_dump() | {"trust_remote_code": trusted}
+            options |= {"seed": seed, "device": self.testing.device} if self.diff.kl else {}
+            _store(weights.diff(_pinned(self.recipe.model), model, **options).as_dict(), stage.diff)
+
+
+@dataclass(frozen=True)
+class StartJob(Job):
+    model: Model
+    run: Path
+    evaluation: Measurement
+    testing: Testing
+
+    @property
+    def is_done(self) -> bool:
+        return self.evaluation.is_current
+
+    def perform(self) -> None:
+        run = find_run(self.run)
+        assert run is not None
+        name, trusted = run.manifest["recipe"]["model"]["name"], self.model.trust_remote_code
+        self.testing.score(name, self.run, _START_SEED, trusted, self.evaluation)
+
+
+@dataclass(frozen=True)
+class OverlapJob(Job):
+    model: Model
+    tuned: list[Path]
+    eta: float
+    overlap: Measurement
+
+    @property
+    def is_done(self) -> bool:
+        return self.overlap.is_current
+
+    def perform(self) -> None:
+        base, trusted = _pinned(self.model), self.model.trust_remote_code
+        found = weights.overlap(base, self.tuned, eta=self.eta, trust_remote_code=trusted)
+        _store(found.as_dict(), self.overlap)
+
+
+def _pinned(model: Model) -> str:
+    """The starting model's name or, if that stands for another revision, its cached folder."""
+    if not model.revision:
+        return model.name
+    own, latest = (locate(model.name, at, _MARKERS, "model.name") for at in (model.revision, None))
+    return model.name if own.commit == latest.commit else str(own.marker.parent)
+
+
+def _store(content: Mapping[str, Any], place: Measurement) -> None:
+    with place.making():
+        write_text(place.path, json.dumps(redact(content)) + "\n")

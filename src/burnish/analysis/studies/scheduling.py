@@ -1,0 +1,190 @@
+"""Run jobs as child processes, as many at once as the devices allow."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from burnish.cluster.messages import encode
+from burnish.errors import BurnishError, InputError, first_line
+from burnish.recipe.environment import redact
+from burnish.runs.writing import reporting_write_failure
+
+log = logging.getLogger(__name__)
+
+_WORKER = "burnish.analysis.studies.worker"
+_POLL_SECONDS, _ASK_AGAIN_SECONDS, _DRAIN_SECONDS = 0.1, 3.0, 5.0
+
+
+class Needs(NamedTuple):
+    gpus: int = 0
+    processes: int = 1
+    running_servers: bool = False
+    """They hold one run's weights at a time."""
+
+
+@dataclass(frozen=True)
+class Job(ABC):
+    name: str
+    needs: Needs
+
+    @property
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def perform(self) -> None: ...
+
+
+class Pool(NamedTuple):
+    workers: int
+    threads: int
+    """Of each job, which divides them among its processes."""
+    gpus: list[str]
+    """As CUDA_VISIBLE_DEVICES names them."""
+
+
+class Child:
+    """A job's process. It gets the job on standard input, and ends when that pipe does."""
+
+    def __init__(self, job: Job, variables: Mapping[str, str], log_file: Path) -> None:
+        try:
+            message = encode(job, {})
+        except Exception as error:  # Pickling runs the objects' own code.
+            raise InputError(
+                f"{job.name} cannot be sent to another process: {first_line(error)}. "
+                "Give functions as file.py:function, and data as files."
+            ) from None
+        with reporting_write_failure(log_file):
+            log_file.parent.mkdir(exist_ok=True)
+            log_file.touch()
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self._name, self._last_line, self._asked_at = job.name, "", 0.0
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **variables, "PYTHONPATH": path},
+            start_new_session=True,  # Signals reach it through us, once.
+        )
+        self._relay = threading.Thread(target=self._converse, args=(message, log_file), daemon=True)
+        self._relay.start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def ask_to_stop(self) -> None:
+        """Repeatedly, since a run that is just finishing takes the request as met."""
+        if not self._asked_at or time.monotonic() - self._asked_at > _ASK_AGAIN_SECONDS:
+            self._asked_at = time.monotonic()
+            self._process.terminate()
+
+    def close(self) -> str | None:
+        """End it, and whatever it started. Returns what went wrong."""
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for zombies.
+            os.killpg(self._process.pid, signal.SIGKILL)
+        status = self._process.wait()
+        self._relay.join(_DRAIN_SECONDS)
+        with suppress(OSError):
+            assert self._process.stdin is not None
+            self._process.stdin.close()
+        if status == -signal.SIGKILL:
+            return "It was killed, perhaps for want of memory."
+        if status < 0:
+            return f"It was ended by a signal: {signal.strsignal(-status)}."
+        return (self._last_line or f"It ended with status {status}.") if status else None
+
+    def _converse(self, message: bytes, log_file: Path) -> None:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with suppress(OSError, ValueError):
+            self._process.stdin.write(message)
+            self._process.stdin.flush()
+        with self._process.stdout as output:
+            for raw in output:
+                line = redact(raw.decode(errors="replace").rstrip())
+                with suppress(OSError), log_file.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+                if line and not self._asked_at:
+                    self._last_line = line
+                    log.info("%s: %s", self._name, line)
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, log_of: Callable[[str], Path]) -> None:
+        self._pool, self._log_of = pool, log_of
+        self._running: dict[str, tuple[Job, list[str], Child]] = {}
+        self.failures: dict[str, str] = {}
+        self.started: set[str] = set()
+
+    def is_over(self, job: Job) -> bool:
+        return job.is_done or job.name in self.failures
+
+    def run(
+        self,
+        ready: Callable[[], Iterable[Job]],
+        ended: Callable[[], None],
+        check: Callable[[], None],
+    ) -> None:
+        """Try each job once. `ready` is asked again, and `ended` is called, whenever one ends."""
+        try:
+            check()
+            self._start(ready())
+            while self._running:
+                time.sleep(_POLL_SECONDS)
+                check()
+                if self._collect():
+                    ended()
+                    self._start(ready())
+        except BurnishError:
+            self._stop()
+            raise
+        finally:
+            for _, _, child in self._running.values():
+                child.close()
+
+    def _start(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            taken = {gpu for _, gpus, _ in self._running.values() for gpu in gpus}
+            free = [gpu for gpu in self._pool.gpus if gpu not in taken]
+            if job.name in self.started or not self._has_room(job.needs, len(free)) or job.is_done:
+                continue
+            gpus, threads = free[: job.needs.gpus], self._pool.threads // job.needs.processes
+            variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(max(1, threads)))
+            variables |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if self._pool.gpus else {}
+            log.info("Starting %s%s.", job.name, f" on GPU {', '.join(gpus)}" if gpus else "")
+            self._running[job.name] = job, gpus, Child(job, variables, self._log_of(job.name))
+            self.started.add(job.name)
+
+    def _has_room(self, needs: Needs, free_gpus: int) -> bool:
+        others = [job.needs for job, _, _ in self._running.values()]
+        clash = needs.running_servers and any(other.running_servers for other in others)
+        return len(others) < self._pool.workers and needs.gpus <= free_gpus and not clash
+
+    def _collect(self) -> bool:
+        ended = [name for name, (_, _, child) in self._running.items() if child.has_ended]
+        for name in ended:
+            job, _, child = self._running.pop(name)
+            error = child.close()
+            if job.is_done:
+                log.info("%s is done.", name)
+            else:
+                self.failures[name] = error or "It ended before its work was done."
+                log.warning("%s failed. The study goes on without it.", name)
+        return bool(ended)
+
+    def _stop(self) -> None:
+        while alive := [child for _, _, child in self._running.values() if not child.has_ended]:
+            for child in alive:
+                child.ask_to_stop()
+            time.sleep(_POLL_SECONDS)

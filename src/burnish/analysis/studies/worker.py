@@ -1,0 +1,31 @@
+"""The process of one of a study's jobs. Its last line says why, if it fails."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+
+from burnish.console import Notices
+from burnish.errors import BurnishError
+
+
+def main() -> int:
+    with Notices():  # Unpickling imports libraries, which it keeps quiet.
+        job = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_end_with_the_study, daemon=True).start()
+    try:
+        job.perform()
+    except BurnishError as error:
+        print(" ".join(str(error).split()))
+        return error.exit_status
+    return 0
+
+
+def _end_with_the_study() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
