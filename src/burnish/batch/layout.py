@@ -5,17 +5,21 @@ that it does not share with the one before. So a token's descendants follow it w
 one integer per token describes the whole attention mask.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from burnish.batch.episode import Episode
 from burnish.batch.images import Image, contents, located
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Indices = NDArray[np.int64]
 
@@ -95,7 +99,7 @@ class Targets:
     def __len__(self) -> int:
         return len(self.position)
 
-    def __getitem__(self, part: slice | Tensor) -> "Targets":
+    def __getitem__(self, part: slice | Tensor) -> Targets:
         values = {name: value[part] for name, value in self.values.items()}
         columns = self.position, self.token, self.episode, self.index
         position, token, episode, index = (column[part] for column in columns)
@@ -116,6 +120,8 @@ def build_batch(
     episodes: Sequence[Episode], device: torch.device | str = "cpu", share: bool = True
 ) -> Batch:
     """Lay out episodes that carry the same named values."""
+    import torch  # Here, so that reading and grading rows start without it.
+
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
     tree = PrefixTree.of([s.inputs for s in sequences], share, [s.images for s in sequences])
     position = np.concatenate(
