@@ -88,7 +88,7 @@ class Stock:
         mask[0, 0] = 0  # Padding changes which kernel attends.
         for step in range(1, TRIAL_STEPS + 1):
             ids, seen = torch.ones(rows, 1, dtype=torch.long), mask[:, : cached + step]
-            times.append(self._timed(ids, attention_mask=seen, past_key_values=cache))
+            times.append(self._timed(ids, attention_mask=seen, cache=cache))
         return fmean(times[1:])
 
     def gap(self, index, ours, theirs):
