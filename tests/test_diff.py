@@ -157,6 +157,7 @@ def test_mxfp4_is_expanded_exactly(model_folder, offline):
         ("qwen2", {"use_dora": True, "bias": "all"}),
         ("gpt2", {"target_modules": ["c_attn"]}),
         ("llama", {"target_modules": ["q_proj", "lm_head"]}),
+        ("llama", {"target_modules": ["embed_tokens"]}),
         ("qwen3", {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}),
         ("gpt_oss", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
@@ -176,6 +177,25 @@ def test_rows_that_an_adapter_trains_stay_tied(model_folder, offline):
     result = burnish.diff(model_folder(), "run")
     check(result, base, tuned, list(dict(base.named_parameters())))
     assert 0 < result.tensors["model.embed_tokens.weight"].changed <= 2 * 64
+
+
+def test_an_adapter_on_packed_experts(model_folder, offline):
+    lora = "model.lora={rank: 2, target_parameters: [experts.down_proj]}"
+    burnish.train(offline(kind="mxfp4"), [lora, "train.steps=2"])
+    burnish.export("run", "merged", merge=True)
+    apart, whole = (burnish.diff(model_folder("mxfp4"), name) for name in ("run", "merged"))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert (
+        0 < apart.tensors[name].update_norm == pytest.approx(whole.tensors[name].update_norm, 0.01)
+    )
+
+
+def test_quantisation_does_not_count_as_a_qlora_runs_change(model_folder, offline):
+    burnish.train(offline(), ["model.lora={}", "model.quantization=nf4", "train.steps=2"])
+    adapted = peft.PeftModel.from_pretrained(tiny.plain(model_folder()), "run/model")
+    result = burnish.diff(model_folder(), "run", kl=True, limit=2, max_new_tokens=3)
+    check(result, tiny.plain(model_folder()), merged(adapted))
+    assert "quantised copy" in result.notes[0] and result.kl.value > 0
 
 
 def test_a_bf16_run_is_compared_by_its_masters(model_folder, offline):
@@ -201,6 +221,13 @@ def test_new_tokens_are_left_out(model_folder):
     tuned.resize_token_embeddings(60, mean_resizing=False)
     result = burnish.diff(model_folder(), saved(tuned, "more"))
     assert result.total == expected and "The first 48 are compared" in result.notes[0]
+
+
+def test_an_adapter_may_bring_new_tokens(model_folder, offline):
+    burnish.train(offline(), ["model.lora={rank: 2}", "model.chat_template=chatml"])
+    result = burnish.diff(model_folder(), "run")
+    assert result.tensors["model.embed_tokens.weight"].weights == 48 * 64
+    assert "The first 48 are compared" in result.notes[0]
 
 
 def test_overlap_beside_chance(model_folder):

@@ -99,6 +99,22 @@ def test_seeds_of_one_recipe_make_a_band(offline):
     assert "model.lora" in page["runs"] and "No response has been sampled" in page["lengths"]
 
 
+def test_tasks_in_training_and_the_showcase(offline, recipe):
+    burnish.train(offline(), [f"eval.tasks=[{TASK}]", "showcase.prompts=[why]", "train.steps=1"])
+    page = Page(burnish.report("run", weights=False))
+    assert [name for name in page.values("alt") if ": reward" in name or "Held" in name] == [
+        "Chart: new, 6 problems: reward"
+    ]
+    assert "user: why" in page["samples"] and "No evaluation holds" not in page["samples"]
+
+
+def test_a_long_run_is_averaged_in_blocks(old):
+    write_rows(old / "run/metrics.jsonl", [{"step": n, "loss": n} for n in range(1, 701)])
+    points = band(read_subject([old / "run"]).runs, "loss", 3)
+    assert (points[3].value, points[700].value) == (2, 700)
+    assert "mean of 3 steps" in Page(burnish.report("old/run", weights=False))["training"]
+
+
 def test_stored_runs_of_an_earlier_version(old):
     result = CliRunner().invoke(app, ["report", "old/run", "old/dpo-run"])
     assert result.stdout == "The report is in report.html\n"

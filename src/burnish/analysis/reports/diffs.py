@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from burnish.analysis.reports.subject import Group, Run
+from burnish.analysis.weights import diff
+from burnish.analysis.weights.result import FORMAT_VERSION
 from burnish.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_FORMAT_VERSION = 1
 _NEEDED = {"eta", "sparsity", "sparsity_exact", "sparsity_bf16", "tensors", "magnitudes", "notes"}
 
 
@@ -33,7 +34,7 @@ def stored_diffs(group: Group) -> Diffs:
             continue
         try:
             stored = json.loads(run.stored_diff.read_bytes())
-            if stored["format_version"] > _FORMAT_VERSION or not stored.keys() >= _NEEDED:
+            if stored["format_version"] > FORMAT_VERSION or not stored.keys() >= _NEEDED:
                 raise ValueError
             diffs.found.append(stored)
         except (OSError, ValueError, KeyError, TypeError):
@@ -42,8 +43,6 @@ def stored_diffs(group: Group) -> Diffs:
 
 
 def measured_diffs(group: Group, trust_remote_code: bool) -> Diffs:
-    from burnish.analysis.weights import diff
-
     diffs = Diffs()
     models = {run.name: model for run in group.runs if (model := _newest(run, diffs.notes))}
     if not models:
@@ -72,7 +71,7 @@ def _newest(run: Run, notes: list[str]) -> Path | None:
 
 def _base(runs: Sequence[Run]) -> str:
     """The very model that they started from, and not merely one with its name."""
-    from burnish.model.locating import locate
+    from burnish.model.locating import locate  # It imports transformers, which is slow.
 
     name = _base_name(runs[0])
     now = locate(name, None, ("config.json", "adapter_config.json"), "Its base").fingerprint()

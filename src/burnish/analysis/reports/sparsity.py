@@ -48,9 +48,10 @@ def weights_section(subject: Subject, wanted: bool, trust_remote_code: bool) -> 
     section.lead = (
         "Sparsity is the share of weights that moved by no more than "
         f"{found[0][1].found[0]['eta']:g} of their size. Exact is the share that did not move at "
-        "all, and the third figure is the sparsity after rounding to bf16. Intervals are 95%, over "
-        "seeds."
+        "all, and in bf16 is the sparsity after rounding to that type."
     )
+    if any(len(diffs.found) > 1 for _, diffs in found):
+        section.lead += " Figures are means over seeds, with 95% intervals."
     section.charts += _over_steps(subject.study, subject.groups) if subject.study else ()
     series = [plots.Series(group.colour, _changed_by_magnitude(d.found)) for group, d in found]
     section.charts.append(Chart("Weights changed, by their size", plots.by_magnitude(series)))

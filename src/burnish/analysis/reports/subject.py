@@ -1,5 +1,7 @@
 """What a report is about: groups of runs, in each of which only the seed varies."""
 
+import colorsys
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -136,7 +138,14 @@ def _group_name(runs: Sequence[Run]) -> str:
 
 def _coloured(groups: Mapping[str, Sequence[Run]]) -> list[Group]:
     named = enumerate(groups.items())
-    return [Group(name, _COLOURS[index % len(_COLOURS)], runs) for index, (name, runs) in named]
+    return [Group(name, _colour(index), runs) for index, (name, runs) in named]
+
+
+def _colour(index: int) -> str:
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    hue = index * (math.sqrt(5) - 1) / 2 % 1  # Steps of the golden ratio never come round again.
+    return "#" + bytes(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.8, 0.6)).hex()
 
 
 def _own_evaluations(run: RunFolder, notes: list[str]) -> list[Evaluation]:
