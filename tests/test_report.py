@@ -22,6 +22,7 @@ from burnish.cli.commands import app
 from burnish.evaluation.intervals import Estimate
 from tests import tiny
 from tests.running import lines, write_rows
+from tests.test_study import started, study  # noqa: F401
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
 MARKUP = '</div><script>alert(1)</script><img src="x" onerror="alert(2)"> {{ 7 * 7 }} &amp;'
@@ -113,6 +114,29 @@ def test_a_long_run_is_averaged_in_blocks(old):
     points = band(read_subject([old / "run"]).runs, "loss", 3)
     assert (points[3].value, points[700].value) == (2, 700)
     assert "mean of 3 steps" in Page(burnish.report("old/run", weights=False))["training"]
+
+
+@pytest.mark.usefixtures("study", "started")
+def test_a_study_shows_its_own_figures():
+    result = burnish.study("study.json", ["checkpoints=[0]", "recipe.train.steps=2"])
+    shutil.rmtree("out/runs/half-seed1/model")  # Its stored diff serves.
+    page = Page(burnish.report("out"))
+    (gap,) = (own for own in result.comparisons if own.verdict)
+    assert f"{gap.difference:+.4g} {gap.low:+.4g} to {gap.high:+.4g}" in page["verdicts"]
+    assert "inconclusive" in page["verdicts"]
+    assert all(f"{own.mean:.4g} {own.low:.4g}" in page["scores"] for own in result.scores)
+    files = [run.checkpoints[-1].diff for run in result.runs if run.arm == "half"]
+    name = "model.embed_tokens.weight"
+    mean = fmean(json.loads(file.read_text())["tensors"][name]["sparsity"] for file in files)
+    assert f"{name}: {mean:.2%}" in page.values("title")
+    assert re.search(r"new 0 Base .*? usual, seed 2 .*? half, seed 2 ", page["samples"])
+    with pytest.raises(burnish.InputError, match="a page of its own"):
+        burnish.report(["out", "out/runs/usual-seed1"])
+
+
+def test_a_stored_study_without_its_runs(old):
+    page = Page(burnish.report("old/study"))
+    assert "inconclusive" in page["verdicts"] and "is missing" in page["top"]
 
 
 def test_stored_runs_of_an_earlier_version(old):

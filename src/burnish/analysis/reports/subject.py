@@ -173,7 +173,8 @@ def _of_study(study: StudyResult) -> Subject:
         try:
             folder = _open_run(own.folder)
         except InputError as error:
-            notes.append(f"{name}: {error}" if own.folder.exists() else f"{name} has not started.")
+            absent = "has not started" if own.status == "pending" else "is missing"
+            notes.append(f"{name}: {error}" if own.folder.exists() else f"{name} {absent}.")
             continue
         evaluations = _evaluations((c.evaluation for c in own.checkpoints if c.evaluation), notes)
         diff = next((c.diff for c in own.checkpoints if c.final), None)
