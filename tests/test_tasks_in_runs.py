@@ -61,6 +61,14 @@ def test_a_run_interrupted_in_its_tasks_resumes_and_picks_its_best_by_them(
     assert outcome("run") == outcome("whole")
 
 
+def test_in_fp32_a_bf16_run_is_scored_with_its_rounded_weights(offline):
+    burnish.train(offline(), ["precision=bf16"])
+    burnish.export("run", "rounded", dtype="bf16")
+    task = TASK | {"limit": 64, "samples": 8, "temperature": 1.0}
+    own, rounded = (burnish.evaluate(m, task, precision="fp32") for m in ("run", "rounded"))
+    assert responses(own, TASK["name"]) == responses(rounded, TASK["name"])
+
+
 def test_tasks_use_the_runs_server(recipe, model_folder):
     burnish.train(recipe, [TASKS, "train.steps=1", "output=local"])
     with StandInEngine("vllm", model_folder()) as server:

@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast, get_args
 
+import torch
 import xxhash
 
 from burnish.errors import InputError, did_you_mean
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model, open_trained
 from burnish.model.configuring import context_length
+from burnish.model.experts.streaming import stored_dtype
 from burnish.model.loading import frozen_hardware
 from burnish.model.locating import Location
 from burnish.model.tokens import Prompting
@@ -38,6 +40,8 @@ class Subject:
     """How many steps of their run the weights have had."""
     folder: Path
     """Where its evaluations go by default."""
+    rounded: torch.dtype | None = None
+    """Where fp32 masters are run in fp32: the dtype that makes them the policy that was trained."""
 
     @property
     def is_of_run(self) -> bool:
@@ -85,9 +89,11 @@ def open_subject(
     if precision == "auto" and (trained := folder if step == 0 else own):
         precision = trained.manifest["recipe"]["precision"]
     hardware = _hardware(source, device, precision)
-    return Subject(
-        name, replace(source, trained_dtype=hardware.dtype), hardware, folder, step, place
-    )
+    has_masters = stored_dtype(source.base) == torch.float32 and not source.adapter and step != 0
+    widened = has_masters and source.trained_dtype.itemsize < hardware.dtype.itemsize
+    rounded = source.trained_dtype if widened else None
+    source = replace(source, trained_dtype=hardware.dtype)
+    return Subject(name, source, hardware, folder, step, place, rounded)
 
 
 def recipe_of(run: RunFolder) -> Recipe:

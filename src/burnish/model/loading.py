@@ -67,11 +67,16 @@ def frozen_hardware(source: ModelSource, device: str) -> Hardware:
     return choose_hardware(device, _WITHOUT_MASTERS.get(source.trained_dtype, "fp32"))
 
 
-def load_frozen(source: ModelSource, device: str) -> Policy:
-    """A policy that is only run, in the dtype that it was trained in."""
+def load_frozen(source: ModelSource, device: str, rounded: torch.dtype | None = None) -> Policy:
+    """A policy that is only run, in the dtype that it was trained in.
+
+    `rounded` is a narrower dtype, through which the weights' values pass first.
+    """
     hardware = frozen_hardware(source, device)
     with reading_model(source.settings.name):
         model = _trainable(source, hardware.dtype, hardware)
+    for parameter in (p for p in model.parameters() if rounded and p.is_floating_point()):
+        parameter.data = parameter.data.to(rounded)
     policy = Policy(model.requires_grad_(False), hardware, source.processor)
     config = source.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
