@@ -27,6 +27,7 @@ RATES = """
 """
 # These have the same keys as data.train or data.columns.
 REPEATS = ("data.eval", "data.test", "data.train.columns", "method.pretrain.data")
+REPEATS += ("eval.tasks.data", "eval.tasks.columns", "eval.tasks.reward")
 
 
 def rows(section: type[Section], prefix: str = "") -> Iterator[str]:

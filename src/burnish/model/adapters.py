@@ -45,7 +45,7 @@ def new_adapter(model: Any, source: ModelSource, lora: Lora) -> Any:
         use_dora=lora.dora,
         trainable_token_indices=rows,
     )
-    with _without_remarks():
+    with without_remarks():
         adapted = get_peft_model(model, config)
     if extra := {*(config.target_parameters or ())} - {*lora.target_parameters}:
         raise InputError(
@@ -73,7 +73,7 @@ def stored_adapter(
     if lora is not None:
         own = LoraConfig.from_pretrained(stored.name, **stored.arguments)
         check_same_layers(model, lora, own, freeze_vision)
-    with _without_remarks():
+    with without_remarks():
         adapted = PeftModel.from_pretrained(
             model, stored.name, is_trainable=True, **stored.arguments
         )
@@ -102,12 +102,12 @@ def merged(adapted: Any) -> Any:
             False
         )
         stock.all_tied_weights_keys = {}
-    with _without_remarks():
+    with without_remarks():
         return adapted.merge_and_unload()
 
 
 @contextmanager
-def _without_remarks() -> Iterator[None]:
+def without_remarks() -> Iterator[None]:
     with warnings.catch_warnings():
         # PEFT remarks on tied heads and on GPT-2's transposed layers, and both are handled.
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|fan_in_fan_out).*")

@@ -189,6 +189,9 @@ class Fitter:
         elif (shown := plan.recipe.showcase).prompts:
             slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
             cached = slots * int(plan.recipe.sampling.max_new_tokens)
+        for exam in () if plan.recipe.engine.is_server else plan.exams:
+            own = min(sizes.get(SLOTS, SHOWCASE_SLOTS), len(exam.problems) * exam.task.samples)
+            slots, cached = max(slots, own), max(cached, own * exam.longest)
         # A step's micro-batches are made even.
         shares = (math.ceil(n / parallel.processes) for n in self.steps)
         tokens = max(n // math.ceil(n / sizes[MICRO_BATCH]) for n in shares)

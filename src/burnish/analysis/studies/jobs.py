@@ -126,7 +126,7 @@ class RunJob(Job):
             release_memory()
             with Notices():
                 log.info("Comparing the weights of step %d with the start.", stage.step)
-            options = self.diff.model_dump() | {"trust_remote_code": trusted}
+            options: dict[str, Any] = self.diff.model_dump() | {"trust_remote_code": trusted}
             options |= {"seed": seed, "device": self.testing.device} if self.diff.kl else {}
             _store(weights.diff(_pinned(self.recipe.model), model, **options).as_dict(), stage.diff)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from burnish.analysis.weights.stored import Reader
 from burnish.errors import InputError
 from burnish.model import nf4
-from burnish.model.adapters import _without_remarks
+from burnish.model.adapters import without_remarks
 from burnish.model.locating import Location
 
 # The others, such as PiSSA, rewrite the base's weights as the adapter is made.
@@ -61,7 +61,7 @@ def _adapt(skeleton: Any, adapter: Location) -> Any:
 
     config = LoraConfig.from_pretrained(adapter.name, **adapter.arguments)
     config.inference_mode, config.base_model_name_or_path = False, None
-    with _without_remarks():
+    with without_remarks():
         adapted: Any = get_peft_model(skeleton, config)
     stored = load_peft_weights(adapter.name, "cpu", **adapter.arguments)
     adapted.load_state_dict = partial(adapted.load_state_dict, assign=True)
@@ -90,7 +90,7 @@ def _merged(layer: Any, leaf: str, read: Reader) -> Tensor:
     weight[: len(original)] = original
     setattr(owner, leaf, nn.Parameter(weight))
     try:
-        with _without_remarks():
+        with without_remarks():
             layer.merge()
         return getattr(owner, leaf).detach()
     finally:
