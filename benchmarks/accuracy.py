@@ -13,7 +13,7 @@ FOLDER = "build/accuracy"
 SHORT = ["quickstart", "train.steps=20"]
 RUNS = {
     "grpo": ["quickstart"],
-    "dapo": [*SHORT, "method.name=dapo", "train.steps=12"],
+    "dapo": [*SHORT, "method.name=dapo"],
     "gspo": [*SHORT, "method.name=gspo", "method.updates=2"],
     "rloo": [*SHORT, "method.name=rloo"],
     "reinforce": [*SHORT, "method.name=reinforce"],
