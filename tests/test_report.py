@@ -148,6 +148,14 @@ def test_stored_runs_of_an_earlier_version(old):
     assert "Nothing has been scored" in page["scores"] and ":zr74b93" in page["samples"]
 
 
+def test_rewards_that_differ_are_shown(old):
+    recipe = json.loads((old / "run/manifest.json").read_text())["recipe"]
+    edit_manifest("old/run", recipe=recipe | {"reward": ["mine.py:first"]})
+    edit_manifest(shutil.copytree("old/run", "other"), recipe=recipe | {"reward": ["exact"]})
+    page = Page(burnish.report(["old/run", "other"], weights=False))
+    assert "reward.0.source mine.py:first exact" in page["runs"]
+
+
 def test_text_stays_text_and_nothing_comes_from_outside(old):
     run = (old / "run").rename(old / '<u onclick="x">$\\frac$ 模型')
     records = lines(run / "samples.jsonl")

@@ -197,6 +197,31 @@ def test_checking_finds_faults_and_writes_nothing(study):
         burnish.study(study)
 
 
+def test_arms_are_compared_on_rouge(offline, started):
+    task = {"name": "held_out", "max_new_tokens": 4}
+    content = {"recipe": offline(), "arms": {"a": None, "b": None}, "seeds": 1, "tasks": [task]}
+    result = burnish.study(content, ["recipe.data.eval_ratio=0.2", "checkpoints=[]"])
+    assert result.comparisons[0].difference == 0 and "rougeL" in result.summary()
+
+
+def test_what_could_not_be_measured_is_refused_before_training(study):
+    content = json.loads(Path(study).read_text())
+    base = json.loads(Path(content["recipe"]).read_text())
+    del base["output"]
+    rows = {"data": {"train": [{"prompt": f"row {n}"} for n in range(9)], "eval": "test.jsonl"}}
+    function = {"reward": lambda completions, **_: [0.0] * len(completions)}
+    for changes, overrides, message in [
+        (rows, ["tasks=held_out"], "Give the data as files"),
+        (rows, ["diff.kl=true"], "Give the data as files"),
+        (function, ["tasks=held_out", "recipe.data.eval=test.jsonl"], "as file.py:name"),
+        ({}, ["recipe.model.chat_template=chatml", "diff.kl=true"], "adds tokens"),
+        ({}, ["recipe.model.lora.dora=true", "recipe.model.quantization=nf4"], "DoRA"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            check_study(content | {"recipe": base | changes}, overrides)
+    assert check_study(content | {"recipe": base | rows | function}).verdicts == 1
+
+
 class Idle(Job):
     is_done = False
 
@@ -228,6 +253,35 @@ def test_jobs_get_gpus_of_their_own(monkeypatch):
     Scheduler(Pool(4, 4, ["5", "7", "GPU-9"]), Path).run(lambda: jobs, lambda: None, lambda: None)
     assert waves[0] == {"a": ("5,7", "2"), "c": ("GPU-9", "4"), "d": ("", "4")}
     assert {"b": ("5,7", "2"), "e": ("", "4")} in waves
+
+
+def test_a_job_that_has_stopped_is_closed_without_waiting_for_the_others(monkeypatch):
+    closed, checks = [], iter([True])
+
+    class Stopping:
+        def __init__(self, job, variables, log_file):
+            self.name, self.asked = job.name, 0
+
+        @property
+        def has_ended(self):
+            return self.asked >= {"slow": 3, "quick": 1}[self.name]
+
+        def ask_to_stop(self):
+            self.asked += 1
+
+        def close(self):
+            closed.append(self.name)
+
+    def check():
+        if not next(checks, False):
+            raise burnish.Interrupted("Interrupted.")
+
+    monkeypatch.setattr(scheduling, "Child", Stopping)
+    monkeypatch.setattr(scheduling, "_POLL_SECONDS", 0)
+    jobs = [Idle("slow", Needs()), Idle("quick", Needs())]
+    with pytest.raises(burnish.Interrupted):
+        Scheduler(Pool(2, 1, []), Path).run(lambda: jobs, lambda: None, check)
+    assert closed == ["quick", "slow"]
 
 
 def wait_until(condition):
@@ -279,13 +333,14 @@ def test_real_processes_fail_and_stop_cleanly_and_keep_secrets(study, monkeypatc
 def test_a_job_ends_when_its_study_is_killed(tmp_path):
     class Sleepy(Idle):
         def perform(self):
-            print(os.getpid())
+            print(os.environ["PYTHONPATH"] or "none")
             time.sleep(600)
 
     log = tmp_path / "job.log"
     child = scheduling.Child(Sleepy("sleepy", Needs()), {}, log)
     try:
         wait_until(log.read_text)
+        assert log.read_text().strip() == (os.environ.get("PYTHONPATH") or "none")
         child._process.stdin.close()  # As the system does for a process that dies.
         wait_until(lambda: child.has_ended)
         assert child._process.returncode == -signal.SIGKILL

@@ -107,6 +107,10 @@ def test_power_falls_as_verdicts_are_added():
     assert design(3, 4, baseline="a").power(5) > 0.8  # As in precision-study.
 
 
+def test_power_is_a_number_for_any_count_of_seeds():
+    assert all(design().power(seeds) > 0.99 for seeds in range(5, 200))
+
+
 def scores_of(task="task0", **arms):
     return {
         (arm, 10, task): dict(enumerate(map(score, np.array(own)))) for arm, own in arms.items()

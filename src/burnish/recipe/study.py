@@ -23,7 +23,7 @@ _OWN_KEYS = {
 
 class Evaluation(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """For every arm; auto is the one that they all compute in, or else fp32."""
+    """For every arm; auto is the one that they all train in, or else fp32."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """auto is the one that all arms train on, or else the best that is there."""
 

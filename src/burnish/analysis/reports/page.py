@@ -102,6 +102,9 @@ def _run_row(group: Group, run: Run) -> list[Cell]:
 
 def _setting(recipe: Any, key: str) -> Cell:
     for name in key.split("."):
+        if isinstance(recipe, list) and name.isdecimal():  # One reward, shown whole.
+            recipe = recipe[int(name)] if int(name) < len(recipe) else None
+            break
         recipe = recipe.get(name) if isinstance(recipe, Mapping) else None
     if recipe is None:
         return Cell("-")

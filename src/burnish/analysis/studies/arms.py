@@ -16,6 +16,7 @@ from burnish.evaluation.exams import Exam, Sitting, prepare_exam
 from burnish.model.configuring import context_length
 from burnish.recipe import Recipe
 from burnish.recipe.changes import changes
+from burnish.recipe.data import ROLES, Rows
 from burnish.recipe.rewards import LIMITS, RewardSettings
 from burnish.recipe.study import Study
 from burnish.runs import RunFolder
@@ -27,6 +28,9 @@ from burnish.training.notices import about_data, about_settings, too_large
 from burnish.training.plan import Plan, make_plan, with_settings
 
 log = logging.getLogger(__name__)
+
+_MAIN_SCORES = {"rouge": "rougeL"}
+"""For a metric whose scores all have other names than its own."""
 
 
 class TaskFacts(NamedTuple):
@@ -66,8 +70,8 @@ def plan_arm(
     begun = [run for run in found if run and run.has_progress]
     earlier = begun[0].manifest if begun else {}
     with _naming(name), closing(make_plan(recipe, earlier, check, only_planning)) as plan:
-        if plan.source.scalar:
-            raise InputError("a reward model writes no text, so no task can score it.")
+        if obstacle := next(_obstacles(study, plan), None):
+            raise InputError(obstacle)
         fitter, manifest = Fitter.of(plan), describe(plan)
         if not (fit := fitter.fit()).fits:
             raise InputError("\n  ".join([too_large(plan, fit), *fitter.advice()]))
@@ -95,6 +99,27 @@ def plan_arm(
 def finished_run(path: Path) -> RunFolder | None:
     run = find_run(path)
     return run if run and run.manifest.get("status") == "complete" else None
+
+
+def _obstacles(study: Study, plan: Plan) -> Iterator[str]:
+    """What would let a run train to its end, and then keep it from being measured."""
+    source, recipe, model = plan.source, plan.recipe, plan.source.settings
+    held_out = [task for task in study.tasks if task.is_held_out]
+    if source.scalar:
+        yield "a reward model writes no text, so no task can score it."
+    if model.lora and model.lora.dora and model.quantization == "nf4":
+        yield "the update of DoRA on a quantised base cannot be measured. Drop one of the two."
+    grows = source.vocabulary > source.config.get_text_config().vocab_size and not source.adapter
+    if study.diff.kl and grows:
+        yield "diff.kl: its template adds tokens, so its KL is not defined. Set diff.kl=false."
+    rows = any(isinstance(own, Rows) for role in ROLES for own in recipe.data.sources(role))
+    if rows and (study.diff.kl or any(task.data is None for task in held_out)):
+        yield "a run keeps no rows from Python for held_out or diff.kl. Give the data as files."
+    code: list[Any] = [recipe.environment.name] if recipe.environment and held_out else []
+    if any(not task.reward for task in held_out):
+        code += [RewardSettings.of(item).source for item in recipe.reward]
+    if any(map(callable, code)):
+        yield "a run keeps no code from Python for held_out. Give it as file.py:name."
 
 
 def _check_reusable(run: RunFolder, now: Mapping[str, Any], study: Study) -> None:
@@ -142,7 +167,8 @@ def _facts(exam: Exam) -> TaskFacts:
     rows = [problem.row for problem in exam.problems]
     yardstick = xxhash.xxh3_128_hexdigest(stable_json([rewards, exam.task.metrics, rows]))
     fingerprint = f"{exam.task.name} {exam.fingerprint} {yardstick}"
-    return TaskFacts(exam.task.metrics[0], len(rows), fingerprint, yardstick)
+    main = exam.task.metrics[0]
+    return TaskFacts(_MAIN_SCORES.get(main, main), len(rows), fingerprint, yardstick)
 
 
 @contextmanager

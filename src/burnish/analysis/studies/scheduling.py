@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -58,7 +59,7 @@ class Child:
 
     def __init__(self, job: Job, variables: Mapping[str, str], log_file: Path) -> None:
         try:
-            message = encode(job, {})
+            message = pickle.dumps(encode(job, {}))  # Wrapped, so that its end can be told.
         except Exception as error:  # Pickling runs the objects' own code.
             raise InputError(
                 f"{job.name} cannot be sent to another process: {first_line(error)}. "
@@ -68,9 +69,10 @@ class Child:
             log_file.parent.mkdir(exist_ok=True)
             log_file.touch()
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        users_path = os.environ.get("PYTHONPATH", "")
         self._name, self._last_line, self._asked_at = job.name, "", 0.0
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", _WORKER],
+            [sys.executable, "-P", "-u", "-m", _WORKER, users_path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -184,7 +186,11 @@ class Scheduler:
         return bool(ended)
 
     def _stop(self) -> None:
-        while alive := [child for _, _, child in self._running.values() if not child.has_ended]:
-            for child in alive:
-                child.ask_to_stop()
+        while self._running:
+            for name, (_, _, child) in [*self._running.items()]:
+                if child.has_ended:  # At once, since its id may soon be another process's.
+                    del self._running[name]
+                    child.close()
+                else:
+                    child.ask_to_stop()
             time.sleep(_POLL_SECONDS)

@@ -62,7 +62,8 @@ class Design:
         if seeds < _FEWEST_SEEDS or not self.family:
             return 0.0
         critical = _critical(seeds, _RISK / self.family)
-        return 1 - float(nctdtr(seeds - 1, _DEVIATIONS_TO_FIND * math.sqrt(seeds), critical))
+        missed = float(nctdtr(seeds - 1, _DEVIATIONS_TO_FIND * math.sqrt(seeds), critical))
+        return 1.0 if math.isnan(missed) else 1 - missed  # SciPy gives NaN far out in the tail.
 
     def compare(self, scores: Scores, unfinished: Collection[str] = ()) -> list[Comparison]:
         """Arms with runs still to come get no verdict, since each early look would add risk."""

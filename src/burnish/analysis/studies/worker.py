@@ -6,13 +6,16 @@ import signal
 import sys
 import threading
 
+from burnish.cluster.messages import decode
 from burnish.console import Notices
 from burnish.errors import BurnishError
 
 
-def main() -> int:
+def main(users_path: str) -> int:
+    # Ours holds this Python's packages, which would shadow those of a server that the run starts.
+    os.environ["PYTHONPATH"] = users_path
     with Notices():  # Unpickling imports libraries, which it keeps quiet.
-        job = pickle.load(sys.stdin.buffer)
+        job = decode(pickle.load(sys.stdin.buffer), {})
     threading.Thread(target=_end_with_the_study, daemon=True).start()
     try:
         job.perform()
@@ -28,4 +31,4 @@ def _end_with_the_study() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1]))
