@@ -1,13 +1,14 @@
 """Put a learner through updates that go wrong, and through parking, on any number of ranks."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from burnish.errors import Interrupted
-from burnish.learner import Learner, Parking, Setup
+from burnish.learner import Learner, Parking, Setup, zero_engine
 from burnish.learner.grid import Grid
 from burnish.learner.optimizer import local
 from burnish.learner.strategies import open_twin
@@ -35,11 +36,18 @@ def bytes_held(learner):
     return sum(t.untyped_storage().nbytes() for t in (*tensors, *learner._reference.values()))
 
 
+def as_on_a_cluster():
+    """Slurm sets no such variable, and a real model fills many buckets, some with one weight."""
+    os.environ.pop("LOCAL_RANK", None)
+    zero_engine.ZERO_BUCKET = 2000
+
+
 def ride(output, precision, layout, cluster=None):
     """Writes what it sees to a file."""
     source, hardware = open_model(Model(name="llama")), choose_hardware("cpu", precision)
     common = source, hardware, 64, Optimizer(eps=1e-3), 6, 0, False, source
     if cluster:
+        cluster.run(as_on_a_cluster)
         settings = Parallel(processes=cluster.place.size, **layout)
         grid, parking = (
             cluster.create(Grid.of, settings, cluster, "cpu"),

@@ -1,6 +1,7 @@
 """The learner whose state DeepSpeed's ZeRO divides: each rank has a run of each weight's values."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +30,7 @@ class ZeroLearner(DistributedLearner):
     gradients: SharedGradients
 
     def __init__(self, cluster: Cluster, grid: Grid, setup: Setup) -> None:
+        os.environ["LOCAL_RANK"] = str(cluster.place.local_rank)  # For DeepSpeed. Slurm sets none.
         self._stage, self._passed = grid.settings.stage, False
         super().__init__(cluster, grid, setup, partial(load_for_zero, settings=grid.settings))
         head = self.policy.stock.get_output_embeddings()

@@ -29,8 +29,8 @@ def import_deepspeed(device: str) -> Any:
     deepspeed.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     if device == "cpu":
-        # It would build a shared-memory kernel that only its inference uses.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It would build a kernel that only its inference uses. Even reading this runs a compiler.
+        deepspeed.ops.__compatible_ops__ = {}
         # It asks for fp16 matrix instructions, but only copies and adds. `Products` multiplies.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(verbose=False)
