@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import burnish
+from burnish.learner.partitioning import refuse_separate_experts
 from tests import mishaps, pictures, reference, tiny
 from tests.conftest import REWARDS
 from tests.ranks import moments_in, train_all
@@ -295,3 +296,10 @@ def test_deepspeed_needs_its_extra_and_several_processes(folder, monkeypatch):
     monkeypatch.setattr("burnish.errors.find_spec", lambda name: None)
     with pytest.raises(burnish.InputError, match=r"pip install 'burnish\[deepspeed\]'"):
         burnish.plan(recipe_of("sft", "refused", "parallel={strategy: deepspeed, processes: 2}"))
+
+
+def test_zero_refuses_to_train_experts_that_a_rank_may_skip():
+    model = torch.nn.ModuleDict({"experts": torch.nn.ModuleList([torch.nn.Linear(1, 1)])})
+    with pytest.raises(burnish.InputError, match="a module for each expert"):
+        refuse_separate_experts(model)
+    refuse_separate_experts(model.requires_grad_(False))
