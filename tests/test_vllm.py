@@ -111,7 +111,8 @@ def test_an_exported_model_is_served_as_transformers_runs_it(url, exported):
     with closing(connect(url)) as server:
         served = server.logprobs(LONG_PROMPT, 1)
         chat = {"messages": [{"role": "user", "content": "row 3"}], "max_tokens": 4}
-        reply = httpx.post(f"{url}/v1/chat/completions", json=chat | {"return_token_ids": True})
+        chat |= {"return_token_ids": True}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=chat, timeout=120)
     assert served == pytest.approx(plain_logprobs(exported, LONG_PROMPT, 1), abs=GAP)
     assert reply.json()["prompt_token_ids"] == tiny.tokenizer().encode("u:row 3\na:")
 
@@ -207,7 +208,7 @@ def test_a_killed_run_with_a_lag_leaves_no_server_and_resumes(recipe, program):
     settings = ["engine.lag=1", "train.save_every=2", "train.steps=12", *own_server(program)]
     process = start("train", recipe, *settings)
     try:
-        assert any(line.startswith("step 3/") for line in process.stderr)
+        assert any(line.startswith("step 4/") for line in process.stderr)  # Step 3 is on disk.
         servers = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.kill()

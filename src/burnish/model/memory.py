@@ -15,6 +15,8 @@ _RUNTIME_BYTES = {"cpu": 700 * 10**6, "mps": 700 * 10**6, "cuda": 800 * 10**6}
 # such a block in every layer.
 _FRAGMENTATION = {"none": 1.25, "mxfp4": 1.25, "nf4": 1.5}
 _ATTENTION_TILE = 256
+# Stage 1 sends widened gradients in buckets of this many values, whatever it is told.
+_UNBUCKETED = 5 * 10**8
 _SIZES = {"fp32": 4, "bf16": 2}
 ZERO_BUCKET = 25 * 10**6
 """Values that DeepSpeed sends at a time. Its own default would hold gigabytes."""
@@ -120,6 +122,10 @@ class Footprint:
         masters = 0 if settings.stage == 3 and self._size == 4 else 4  # Also in bf16-pure.
         # The optimizer is handed its share once more, flat and in fp32.
         gradients = trained * ((1 if settings.stage == 1 else share) * summed + 4 * share)
+        if self._size < summed and settings.stage == 2 and not share:  # They stay on the GPU.
+            gradients += summed * trained / sharers
+        elif self._size < summed and settings.stage == 1 and share:
+            sending += summed * min(trained, _UNBUCKETED)
         parts = {
             "gradients": int(gradients + self._reducing * (self._size + 4) + sending),
             "optimizer": int((8 + masters) * share * trained),
