@@ -6,10 +6,12 @@ Burnish is timed as a whole command: imports, loading, sampling, grading and wri
 is timed on its `generate` calls alone, with prompts sorted by length so that they need little
 padding. To find its best batch size, each candidate's time is predicted from a few decoding steps
 and the responses' real lengths; the most promising are then run in full, and the fastest counts.
+Burnish tunes the memory allocator for itself, so the prediction is also made with that tuning.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,9 +23,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from burnish.evaluation.api import read_evaluation
+from burnish.model.process import reusing_memory
+from burnish.rewards.code.sandbox import usable_cores
 
 BATCH_SIZES = (8, 16, 32, 64, 128)
-TRIAL_STEPS = 4
+TRIAL_STEPS, ROUNDS = 3, 2
 
 
 def run_burnish(options):
@@ -32,8 +36,10 @@ def run_burnish(options):
         command = [sys.executable, "-m", "burnish", "eval", options.model, "--task", "gsm8k"]
         command += ["--data", options.data, "--limit", str(options.problems), "--output", folder]
         command += ["--max-new-tokens", str(options.max_new_tokens), "--temperature", "0"]
+        command += ["--precision", "fp32", "--device", "cpu"]
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(options.threads))
         started = time.perf_counter()
-        subprocess.run([*command, "--precision", "fp32", "--device", "cpu"], check=True)
+        subprocess.run(command, env=os.environ | threads, check=True)
         seconds = time.perf_counter() - started
         prompts = [own["prompt"] for own in read_evaluation(folder).tasks["gsm8k"].responses()]
         (drawn,) = Path(folder, "drawn").iterdir()  # So few problems are one batch.
@@ -64,6 +70,13 @@ class Stock:
             for index, tokens in zip(batch, new, strict=True):
                 responses[index] = tokens[: tokens.index(stop) + 1] if stop in tokens else tokens
         return time.perf_counter() - started, [responses[index] for index in sorted(responses)]
+
+    def predictions(self, responses, rounds):
+        """Each size's least, of rounds that take the sizes in turn, as a machine's speed drifts."""
+        sizes = sorted({min(size, len(self.prompts)) for size in BATCH_SIZES})
+        prefill = self.prefill_seconds()
+        times = [[self.predict(size, responses, prefill) for size in sizes] for _ in range(rounds)]
+        return {size: min(own) for size, *own in zip(sizes, *times, strict=True)}
 
     def predict(self, size, responses, prefill_seconds):
         """A batch decodes until its longest response ends."""
@@ -103,16 +116,20 @@ class Stock:
         return time.perf_counter() - started
 
 
+def show(label, predicted, seconds):
+    times = ", ".join(f"batch {size}: {own:.0f} s" for size, own in predicted.items())
+    print(f"{label}: {times}. The least is {min(predicted.values()) / seconds:.2f}x.", flush=True)
+
+
 @torch.inference_mode()
 def main(options):
+    torch.set_num_threads(options.threads)
+    print(f"Threads for each: {options.threads}", flush=True)
     seconds, prompts, ours = run_burnish(options)
     print(f"\nburnish eval: {seconds:.1f} s for {sum(map(len, ours)):,} new tokens", flush=True)
     stock = Stock(options.model, prompts)
-    sizes, prefill = {min(size, len(prompts)) for size in BATCH_SIZES}, stock.prefill_seconds()
-    predicted = {size: stock.predict(size, ours, prefill) for size in sorted(sizes)}
-    print(
-        "predicted:", ", ".join(f"batch {n}: {s:.0f} s" for n, s in predicted.items()), flush=True
-    )
+    predicted = stock.predictions(ours, ROUNDS)
+    show("generate, predicted", predicted, seconds)
     runs = {}
     for size in sorted(predicted, key=predicted.get)[: options.finalists]:
         runs[size] = stock.generate(size, options.max_new_tokens)
@@ -125,6 +142,8 @@ def main(options):
     for index in differing:
         place, gap = stock.gap(index, ours[index], theirs[index])
         print(f"  problem {index} differs from token {place}, where the logits are {gap:.1e} apart")
+    with reusing_memory():  # Last, since glibc cannot be put back as it was.
+        show("generate with the allocator tuned, predicted", stock.predictions(ours, 1), seconds)
 
 
 if __name__ == "__main__":
@@ -134,4 +153,5 @@ if __name__ == "__main__":
     parser.add_argument("--problems", type=int, default=128)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--finalists", type=int, default=2, help="batch sizes to run in full")
+    parser.add_argument("--threads", type=int, default=usable_cores())
     main(parser.parse_args())

@@ -78,6 +78,8 @@ def test_a_solution_in_any_form_passes(isolated):
         BODY.strip(),
         BODY + "\n\ndef third(n):\n    return (n //",
         BODY + "```\nThat rounds down.",
+        BODY + "\nassert half(5) == 3\n",
+        "    return _half(n)\n\ndef _half(n):\n    return n // 2\n\ncheck(half)\n",
         WHOLE,
         f"Sure!\n\n```python\n{WHOLE}```\n\nUse:\n```python\nprint(half(4))\n```\n```\n2\n```",
         f"Wrong:\n```python\ndef half(n): return n\n```\nRight: ```python\n{WHOLE}```",

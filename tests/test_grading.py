@@ -84,6 +84,7 @@ def test_a_function_gives_a_score_and_its_failures_are_not_wrong_answers():
         ("", ["pattern=a"], "pattern does not apply to math"),
         ("", ["weight=2"], "weight has no effect"),
         ("", ["exact"], "key=value"),
+        ("", ["source=exact"], "--grader exact"),
     ],
 )
 def test_wrong_input(content, arguments, message):

@@ -67,6 +67,8 @@ def test_the_request_and_the_score(monkeypatch):
         ("Fine. Score: 2.5", 0.25),
         ("{score} 11", None),
         ("{score} 4/5", None),
+        ("{score} **4/10**", 0.4),
+        ("{score} 4/100", None),
         ("{score} N", None),
         ("{score} 3\nOr perhaps more.", None),
         ("It is a 7.", None),

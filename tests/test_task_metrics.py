@@ -100,6 +100,17 @@ def test_a_judge_scores_by_its_rubric_and_is_paid_once(scripted):
     assert scripted(task) == result
 
 
+def test_a_judge_without_weight_is_asked_again_where_it_failed(scripted):
+    rows = [{"prompt": "rate", "answer": 5, "says": [text]} for text in "524"]
+    for reply, unscored in [("I cannot say.", 3), ("{score} {response}", 0)]:
+        with serving(saying(reply)) as server:
+            judge = {"source": "judge", "url": server.url, "model": "big", "rubric": "Is it high?"}
+            task = {"name": "x", "data": rows, "reward": ["math", judge | {"weight": 0}]}
+            result = scripted(task)
+        assert (result.counts["unscored"], result.by_problem["accuracy"]) == (unscored, [1, 0, 0])
+    assert result.by_problem["judge"] == [1, 0.25, 0.75]
+
+
 @pytest.mark.parametrize("shift", [0.0, 0.15])
 def test_the_paired_interval_covers_the_true_difference(shift):
     rng, covered = np.random.default_rng(0), []

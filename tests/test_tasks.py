@@ -202,6 +202,8 @@ def test_a_server_that_has_the_model_and_takes_no_weights_is_used_as_it_is(model
     with Ordinary("vllm", model_folder()) as server:
         engine = {"name": "vllm", "url": server.url}
         served = burnish.evaluate(model_folder(), FEW, engine=engine)
+        with pytest.raises(InputError, match="precision: a running server"):
+            burnish.evaluate(model_folder(), FEW, engine=engine, precision="bf16")
         with pytest.raises(Outage, match="did not take the weights"):
             burnish.evaluate(model_folder("qwen3"), FEW, engine=engine)
     assert texts(served) == texts(burnish.evaluate(model_folder(), FEW))
@@ -213,6 +215,8 @@ def test_a_server_is_started_on_the_model_and_stopped(model_folder):
     with StandInEngine("vllm", model_folder()) as server:
         engine = {"name": "vllm", "command": "./server", "args": ["--to", server.server_port]}
         served = burnish.evaluate(model_folder(), FEW, engine=engine | {"timeout": 3})
+        burnish.evaluate(model_folder(), FEW, engine=engine | {"args": [*engine["args"], "--a", 1]})
+    assert len(list(served.folder.glob("drawn/*"))) == 2  # Such as --quantization.
     assert started()[0]["options"]["serve"] == model_folder()
     assert texts(served) == texts(burnish.evaluate(model_folder(), FEW))
     eventually(all_ended)
@@ -247,6 +251,13 @@ def test_the_command_line(model_folder):
     assert refused.exit_code == 2 and "Did you mean 'gsm8k'?" in refused.stderr
 
 
+def test_the_command_fails_if_nothing_could_be_scored(model_folder):
+    Path("own.py").write_text("def none(completions, **_):\n    return [None] * len(completions)\n")
+    Path("mine.yaml").write_text("data: sums.jsonl\nreward: own.py:none\nmax_new_tokens: 2\n")
+    done = CliRunner().invoke(app, ["eval", model_folder(), "--task", "mine.yaml"])
+    assert done.exit_code == 1 and "has no score" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -263,6 +274,7 @@ def test_the_command_line(model_folder):
         ({"reward": "maths"}, "Did you mean 'math'"),
         ({"name": "before_all"}, "cannot name a task's metrics"),
         ({"name": "absent.yaml"}, "absent.yaml: cannot be read"),
+        ({"base": "mmlu_stem", "data": [ROWS[0] | {"choices": "[1, 2]"}]}, "choices_as_a_list"),
     ],
 )
 def test_bad_tasks_are_refused_without_a_model(change, message):

@@ -151,3 +151,10 @@ def test_held_out_of_an_offline_run_is_scored_against_its_replies(method, offlin
     assert result.tasks["held_out"].headline == "rougeL" and "have changed" not in caplog.text
     if method == "sft":
         assert result.differences()["held_out"]["rougeL"].value > 0.5
+
+
+def test_another_run_is_not_left_with_a_score_on_rows_that_it_did_not_hold_out(offline):
+    for output in ("run", "other"):
+        burnish.train(offline(), ["data.eval_ratio=0.25", f"output={output}"])
+    result = burnish.evaluate("run", {"name": "held_out", "max_new_tokens": 2}, against="other")
+    assert result.against.folder == result.folder / "against"

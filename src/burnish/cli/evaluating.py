@@ -1,6 +1,7 @@
 """`burnish eval`."""
 
 import json
+import math
 from typing import Annotated, Any
 
 import typer
@@ -90,6 +91,8 @@ def evaluate(
             check=check,
         )
     print(json.dumps(result.as_json(), indent=2) if as_json else result.summary())
+    if any(math.isnan(own.metrics[own.headline].value) for own in result.tasks.values()):
+        raise typer.Exit(1)
 
 
 def _parsed(override: str) -> tuple[str, Any]:

@@ -52,6 +52,8 @@ def _setting(written: str) -> tuple[str, Any]:
     key, equals, text = written.partition("=")
     if not (key and equals):
         raise burnish.InputError(f"{written!r}: write a setting as key=value, like time_limit=5.")
+    if key == "source":
+        raise burnish.InputError(f"{written!r}: write it as --grader {text}.")
     # Prose and patterns are full of what YAML would take for its own syntax.
     return key, text if key in ("rubric", "pattern") else parse_yaml(text, key)
 

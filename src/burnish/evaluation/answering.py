@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from burnish.evaluation.exams import Exam
-from burnish.evaluation.metrics import Record
+from burnish.evaluation.metrics import Record, rewards_by_name
 from burnish.evaluation.responses import Outcome
 from burnish.evaluation.results import RESPONSES_FILE
 from burnish.recipe.environment import redact
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # Slots stand idle as a batch ends, and an interruption loses the batch in progress.
 _FILLS_IN_A_BATCH = 4
+_ALWAYS_APPLY = ("judge", "code", "model")
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,12 @@ class Answering:
             "unscored": "too long",
         }
 
+    @cached_property
+    def _must_score(self) -> list[str]:
+        """A missing score of theirs is a failure, even where it has no weight in the total."""
+        rewards = rewards_by_name(self.exam.task, self.exam.judge.rewards)
+        return [name for name, own in rewards.items() if own.kind in _ALWAYS_APPLY]
+
     def _findings(self, outcome: Outcome) -> dict[str, Any]:
         transcript, score, grader = (
             outcome.transcript,
@@ -100,6 +108,7 @@ class Answering:
             self.exam.judge.rewards.grader,
         )
         verdict = score.parts.get(grader) if grader else score.reward
+        failed = any(score.parts.get(name) is None for name in self._must_score)
         return {
             "response": transcript.text,
             "score": score.reward,
@@ -107,7 +116,7 @@ class Answering:
             "rewards": score.parts,
             "tokens": len(transcript.tokens),
             "stop_reason": transcript.ending,
-            "unscored": score.gap,
+            "unscored": "failed" if failed else score.gap,
             **({"messages": list(transcript.messages)} if transcript.messages else {}),
             **({"logged": outcome.extras} if outcome.extras else {}),
         }

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.console import Notices
+from burnish.errors import InputError
 from burnish.evaluation.results import Evaluation, TaskResult, read_evaluation
 from burnish.recipe.engine import Engine
 from burnish.recipe.environment import without_secrets
@@ -38,6 +39,11 @@ def evaluate(
     Raises `InputError` for wrong input.
     """
     tasks, settings = load_tasks(task), load_engine(engine)
+    if settings.url and precision != "auto":
+        raise InputError(
+            "precision: a running server computes in the dtype that it was started with. "
+            "Leave out the precision, or engine.url."
+        )
     with without_secrets(), Notices():
         from burnish.evaluation.session import Session
         from burnish.evaluation.subjects import open_subject
@@ -54,7 +60,10 @@ def evaluate(
             against = subject.run.manifest["recipe"]["model"]["name"]
         other = open_subject(against, run, device, subject.precision, trust_remote_code)
         first = session.evaluate(subject, folder or subject.folder)
-        apart = folder or other.folder == subject.folder
+        # Another run's folder must not get a held_out score that is of this run's rows.
+        foreign = other.step is not None and not other.is_of_run
+        lent = foreign and any(own.is_held_out for own in tasks)
+        apart = folder or lent or other.folder == subject.folder
         second = session.evaluate(other, first.folder / "against" if apart else other.folder)
         compared = replace(first, against=second)
         compared.differences()  # It refuses results that cannot be paired.

@@ -183,6 +183,8 @@ def _warnings(exam: Exam, asked: Asked) -> Iterator[str]:
         yield f"left out {counted(entry['rows'], 'row')} as {reason}. First: {entry['first']}."
     for reason, entry in asked.noted.items():
         yield f"{counted(entry['rows'], 'row')}: each {reason}. First: {entry['first']}."
+    if exam.task.samples > 1 and exam.task.temperature == 0 and not exam.judge.player:
+        yield "at a temperature of 0, all samples of a prompt are the same. Ask for one."
     limits, wanted = [exam.limit(p) for p in exam.problems], exam.sampling.max_new_tokens
     if not any(limits):
         raise InputError(f"task {exam.task.name}: no prompt fits in {exam.context} tokens.")

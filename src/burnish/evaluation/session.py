@@ -45,12 +45,13 @@ class Session:
             result = Evaluation(redact(subject.name), subject.step, *how, tasks={}, folder=folder)
             earlier = _earlier(result)
             engine = LazyEngine(subject, self.engine, exams, folder, self.check, closing)
-            sampler = repr(how[1:])
+            decisive = (*how, *self.engine.args)  # Such as a server's own quantisation.
+            sampler = repr(decisive[1:])
             for exam in exams:
                 task, count = exam.task, counted(len(exam.problems), "problem")
                 log.info("Evaluating %s on %s: %s.", subject.name, task.name, count)
                 # Graders are part of Burnish, so another version scores again.
-                work = repr([exam.fingerprint, how, version("burnish")]).encode()
+                work = repr([exam.fingerprint, decisive, version("burnish")]).encode()
                 own = folder / f"{task.slug[:80]}-{xxhash.xxh3_64_hexdigest(work)}"
                 sample = Remembering(partial(engine.sample, exam), folder / "drawn", sampler)
                 groups = Answering(exam, sample, engine.slots(exam), self.seed).into(own)

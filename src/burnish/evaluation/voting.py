@@ -29,7 +29,8 @@ def _vote(
     blocs: dict[str, list[bool]] = {}
     for record in scored:
         if answer := final_answer(grader, record["response"], problem):
-            bloc = next((known for known in blocs if same(known, answer)), answer)
+            others = () if answer in blocs else blocs  # Comparing formulas is slow.
+            bloc = next((known for known in others if same(known, answer)), answer)
             blocs.setdefault(bloc, []).append(record["correct"])
     most = max(map(len, blocs.values()), default=0)
     return fmean([fmean(verdicts) for verdicts in blocs.values() if len(verdicts) == most] or [0])

@@ -83,7 +83,7 @@ class JudgeReward(CalledReward):
         instructions = _INSTRUCTIONS.format(rubric=rubric, seal=seal, low=low, high=high)
         shown = "\n\n".join(f"<{n}-{seal}>\n{text}\n</{n}-{seal}>" for n, text in material.items())
         verdict = _content(post_json(client, self._url, self._body(instructions, shown)))
-        score = read_score(verdict, seal, material["response"])
+        score = read_score(verdict, seal, material["response"], high)
         if score is None or not low <= score <= high:
             reason = f"did not end its reply with a score from {low:g} to {high:g}"
             raise NoScore(reason, retry=False)
@@ -105,11 +105,12 @@ class JudgeReward(CalledReward):
         )
 
 
-def read_score(verdict: str, seal: str, response: str) -> float | None:
+def read_score(verdict: str, seal: str, response: str, best: float = 5) -> float | None:
     """From the last line. The seal may be left out where the line cannot be a quotation."""
     line = without_thinking(verdict).rstrip(" \n`").rpartition("\n")[2]
     optional = "" if "score" in response.casefold() else "?"
-    pattern = rf"\bscore(?:-{seal}){optional}[*\"]*:[ *]*(-?\d+(?:\.\d+)?)[ *.}}]*$"
+    number = rf"(-?\d+(?:\.\d+)?)(?: ?/ ?{re.escape(f'{best:g}')})?"
+    pattern = rf"\bscore(?:-{seal}){optional}[*\"]*:[ *]*{number}[ *.}}]*$"
     found = re.search(pattern, line, re.IGNORECASE)
     return float(found[1]) if found else None
 

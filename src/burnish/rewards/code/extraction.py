@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from burnish.rewards.code.suites import Suite, parsed
+from burnish.rewards.code.suites import DEFINITIONS, Suite, parsed
 
 _BLOCK = re.compile(r"^([ \t]*)```+[ \t]*(\S*)[^\n`]*\n(.*?)(?:```+[ \t]*$|\Z)", re.M | re.S)
 # A fence may follow words on its line. It is told from a closing one by its language.
@@ -26,7 +26,7 @@ def find_code(response: str, suite: Suite) -> list[str]:
     if whole := next((piece for piece in pieces if _solves(piece, suite)), None):
         return [*_for_its_helpers(stub), whole]
     if stub:
-        return _continued(stub, pieces)
+        return [_before_its_use(code, stub, suite) for code in _continued(stub, pieces)]
     if not blocks:
         pieces = [_longest_valid("", pieces[0])]
     return [piece for piece in pieces if piece.strip() and parsed(piece)][:1]
@@ -59,7 +59,7 @@ def _solves(code: str, suite: Suite) -> bool:
 
 def _defined(tree: ast.Module) -> Iterator[str]:
     for node in tree.body:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(node, DEFINITIONS):
             yield node.name
         elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda):
             yield from (target.id for target in node.targets if isinstance(target, ast.Name))
@@ -81,6 +81,18 @@ def _continued(stub: str, pieces: list[str]) -> list[str]:
         if piece.strip() and (valid := [start + b for b in unindented if parsed(start + b)]):
             return valid[:1]
     return []
+
+
+def _before_its_use(program: str, stub: str, suite: Suite) -> str:
+    """Base models go on to try their function, in examples that may themselves be wrong."""
+    tree, own_lines = parsed(program), stub.rstrip().count("\n") + 1
+    for node in tree.body if tree else ():
+        names = {own.id for own in ast.walk(node) if isinstance(own, ast.Name)}
+        is_use = not isinstance(node, DEFINITIONS) and not names.isdisjoint(suite.wanted)
+        if is_use and node.lineno > own_lines:
+            before = "\n".join(program.split("\n")[: node.lineno - 1])
+            return before if parsed(before) else program
+    return program
 
 
 def _longest_valid(start: str, rest: str) -> str:

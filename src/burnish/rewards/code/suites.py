@@ -17,7 +17,7 @@ from burnish.rewards.inputs import ground_truth
 _TESTS = ("test", "tests", "test_list", "test_cases", "input_output")
 _SET_UP = ("test_imports", "test_setup_code")
 _INPUTS, _OUTPUTS = ("input", "stdin"), ("output", "stdout", "expected_output")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class Case(NamedTuple):
@@ -80,7 +80,7 @@ def _code_suite(tests: str, problem: Problem) -> Suite:
     entry_point = scalar_text(lookup(problem.row, "entry_point")) or ""
     names = frozenset(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
     calls = list(_missing_calls(tree, names, entry_point))
-    statements = (s for s in tree.body if not isinstance(s, _DEFINITIONS))
+    statements = (s for s in tree.body if not isinstance(s, DEFINITIONS))
     acts = any(isinstance(n, ast.Assert | ast.Call) for s in statements for n in ast.walk(s))
     if not (acts or calls):
         raise BadRow(f"the tests assert nothing: {tests!r:.60}")

@@ -1,6 +1,8 @@
 # Multiple-choice questions from MMLU's science, technology, engineering and mathematics subjects.
 data: {path: TIGER-Lab/MMLU-STEM, split: test}
 prompt: |-
+  {# Text would be listed letter by letter, so it is refused by a name that is undefined. #}
+  {% if choices is string or choices is mapping %}{{ choices_as_a_list }}{% endif %}
   {{ prompt }}
   {% for choice in choices %}
   {{ letters[loop.index0] }}. {{ choice }}
