@@ -25,8 +25,8 @@ from burnish.cluster.placement import Placement
 from burnish.cluster.ranks import joined
 from burnish.errors import Outage, RankFailure
 from burnish.sampling.remote import guard
+from burnish.sampling.remote.starting import device_variables
 from burnish.training.engine_checks import sleeps
-from burnish.training.launching import device_variables
 from tests.running import by_position, train_with
 from tests.servers import StandInEngine
 
@@ -152,8 +152,8 @@ def test_gpus_are_numbered_as_for_training_and_shared_ones_sleep(recipe, monkeyp
     two_hosts = burnish.load_recipe(apart, ["parallel.processes=2"])
     asleep = [sleeps(SimpleNamespace(recipe=r, per_host=1)) for r in (shared, apart, two_hosts)]
     assert asleep == [True, False, False]
-    assert device_variables(shared, 0) == {"CUDA_VISIBLE_DEVICES": "3,4"}
-    assert device_variables(apart, 1) == {"CUDA_VISIBLE_DEVICES": "6,7"}
+    assert device_variables(shared.engine, 0) == {"CUDA_VISIBLE_DEVICES": "3,4"}
+    assert device_variables(apart.engine, 1) == {"CUDA_VISIBLE_DEVICES": "6,7"}
 
 
 LEADER = """

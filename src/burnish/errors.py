@@ -1,8 +1,10 @@
 """Failures that Burnish can explain. Each carries the command line's exit status."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
+from pathlib import Path
 
 
 class BurnishError(Exception):
@@ -61,3 +63,19 @@ def first_line(error: BaseException) -> str:
 def require_extra(package: str, extra: str, key: str) -> None:
     if find_spec(package) is None:
         raise InputError(f"{key}: this needs {package}. Run: pip install 'burnish[{extra}]'")
+
+
+@contextmanager
+def reporting_write_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BurnishError:
+        raise
+    except Exception as error:
+        # safetensors and tokenizers report a full disk in types of their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise WriteError(
+            f"Could not write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
+            "Earlier checkpoints are intact. Free some disk space, then run the same command again."
+        ) from error

@@ -17,6 +17,7 @@ from burnish.data.gym import gym_rows
 from burnish.data.records import Record
 from burnish.data.tasks import TASKS
 from burnish.errors import InputError, first_line
+from burnish.hashing import add_file
 from burnish.recipe.data import TASK_PREFIX, Role, Rows, Source
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,7 @@ class Origin:
         digest = xxhash.xxh3_128(repr((self.name, self.files)).encode(errors="replace"))
         for path in self.files:
             try:
-                with path.open("rb") as file:
-                    while block := file.read(2**20):
-                        digest.update(block)
+                add_file(digest, path)
             except OSError as error:
                 raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
         for row in self.rows:

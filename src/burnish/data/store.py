@@ -27,6 +27,7 @@ from burnish.caching import cache_folder
 from burnish.data.parts import FACTS, Keys, Table
 from burnish.data.records import Tally
 from burnish.errors import WriteError
+from burnish.hashing import add_file
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +152,5 @@ def _checksum(folder: Path, images: dict[str, Any]) -> str:
     for index, sequences in images.items():
         digest.update(json.dumps([index, [[image[0] for image in s] for s in sequences]]).encode())
     for name in _FILES:
-        with (folder / name).open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+        add_file(digest, folder / name)
     return digest.hexdigest()

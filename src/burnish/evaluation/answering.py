@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from burnish.errors import reporting_write_failure
 from burnish.evaluation.exams import Exam
 from burnish.evaluation.metrics import Record, rewards_by_name
 from burnish.evaluation.responses import Outcome
@@ -15,7 +16,6 @@ from burnish.evaluation.results import RESPONSES_FILE
 from burnish.recipe.environment import redact
 from burnish.rewards import Context
 from burnish.runs.journal import Journal
-from burnish.runs.writing import reporting_write_failure
 from burnish.sampling import Sample
 from burnish.seeds import derive_seed
 

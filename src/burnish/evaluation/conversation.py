@@ -13,7 +13,7 @@ from burnish.data import Encoder
 from burnish.data.records import BadRow
 from burnish.errors import InputError
 from burnish.model import load_frozen, open_trained
-from burnish.model.configuring import context_length
+from burnish.model.configuring import working_length
 from burnish.model.process import without_progress_bars
 from burnish.recipe.schema import Sampling
 from burnish.runs import check_starting_point
@@ -22,8 +22,6 @@ from burnish.seeds import derive_seed
 from burnish.templates import Markers, Message, Reply, TemplateRefusal
 
 log = logging.getLogger(__name__)
-
-_LENGTH_WITHOUT_CONTEXT = 8192
 
 
 class Conversation:
@@ -64,7 +62,7 @@ class Conversation:
         system = source.tokens.prompting.system_prompt if system is None else system
         self.messages: list[Message] = []
         """The chat so far. Clear it to start again."""
-        self._context = context_length(source.config) or _LENGTH_WITHOUT_CONTEXT
+        self._context = working_length(source.config)
         self._encoder = Encoder.of(source, system)
         self._sampler = LocalSampler(policy, slots=1, prefill_tokens=self._context)
         self._settings = SamplingSettings(**settings, stop_ids=source.tokens.stop_ids)

@@ -9,7 +9,8 @@ from pathlib import Path
 import xxhash
 
 from burnish.data.sources import stable_json
-from burnish.runs.writing import reporting_write_failure, write_text
+from burnish.errors import reporting_write_failure
+from burnish.runs.writing import write_text
 from burnish.sampling import Request, Response, Sample, SamplingSettings
 
 _FORMAT_VERSION = 1

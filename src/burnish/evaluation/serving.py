@@ -1,8 +1,6 @@
 """Evaluate on vLLM or SGLang servers: running ones, or ones that are started for it."""
 
 import logging
-import os
-import shutil
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -18,9 +16,9 @@ from burnish.evaluation.exams import Exam
 from burnish.evaluation.subjects import Subject
 from burnish.model.locating import Location, reading_model
 from burnish.recipe.engine import Engine
-from burnish.runs.writing import reporting_write_failure
 from burnish.sampling import Sample, SamplingSettings
-from burnish.sampling.remote import APIS, Fleet, Launch, Limits, Replica, ServerProcess, Weights
+from burnish.sampling.remote import APIS, Fleet, Launch, Limits, Replica, Weights
+from burnish.sampling.remote.starting import start_replicas
 from burnish.sampling.servers import reading_reply
 
 log = logging.getLogger(__name__)
@@ -29,11 +27,13 @@ _LABEL_PREFIX = "burnish-"
 _MEMORY_SHARE, _SPARE_POSITIONS = 0.85, 8
 
 
-def check_servable(subject: Subject, exams: Sequence[Exam]) -> None:
+def check_servable(subject: Subject, engine: Engine, exams: Sequence[Exam]) -> None:
     settings, lora = subject.source.settings, subject.source.settings.lora
     if any(problem.images for exam in exams for problem in exam.problems):
         raise InputError("engine: a server cannot be sent images. Use the local engine.")
-    unusual = lora and subject.source.adapter and lora.changed("dora", "bias", "target_parameters")
+    # SGLang scales every adapter by alpha / rank.
+    beyond = ["dora", "bias", "target_parameters", *["rslora"] * (engine.name == "sglang")]
+    unusual = lora and subject.source.adapter and lora.changed(*beyond)
     if unusual or settings.config or settings.quantization == "nf4" or subject.source.tokens.new:
         raise InputError(
             f"engine: a server would not compute {subject.name} as it was trained. Use the local "
@@ -51,7 +51,8 @@ def serve(
     closing: ExitStack,
 ) -> Sample:
     longest, source = max(exam.longest for exam in exams), subject.source
-    places = engine.url or _start(engine, _launch(subject, engine, slots, longest), folder, closing)
+    launch = _launch(subject, engine, slots, longest)
+    places = engine.url or start_replicas(engine, launch, folder, closing)
     limits = Limits(slots, engine.timeout, engine.max_wait)
     replicas = [_Replica(APIS[engine.name], place, limits) for place in places]
     fleet = closing.enter_context(_Fleet(replicas, check))
@@ -134,32 +135,3 @@ def _launch(subject: Subject, engine: Engine, slots: int, longest: int) -> Launc
         trust_remote_code=source.settings.trust_remote_code,
         sampling=SamplingSettings(1),  # It decides only which log-probabilities are reported.
     )
-
-
-def _start(engine: Engine, launch: Launch, folder: Path, closing: ExitStack) -> list[ServerProcess]:
-    api, name = APIS[engine.name], engine.command or engine.name
-    if (program := shutil.which(os.path.expanduser(name))) is None:
-        raise InputError(
-            f"engine.command: there is no program {name}. Give the path of bin/{engine.name} in "
-            "its own environment, or a running server as engine.url."
-        )
-    command = [os.path.abspath(program), *api.arguments(launch), *engine.args]
-    servers = []
-    for index in range(engine.replicas):
-        path = folder / f"engine-{index}.log"
-        log.info("Starting %s. Its log is %s.", engine.name, path)
-        gpus = _gpus(engine, index) if launch.memory_share else {}
-        with reporting_write_failure(path):
-            servers.append(server := ServerProcess(command, api.environment | gpus, path))
-        closing.callback(server.wait)
-        closing.callback(server.ask_to_stop)
-    return servers
-
-
-def _gpus(engine: Engine, replica: int) -> dict[str, str]:
-    size, visible = engine.tensor_parallel, os.environ.get("CUDA_VISIBLE_DEVICES")
-    own = (engine.devices or range(engine.replicas * size))[replica * size : (replica + 1) * size]
-    names = visible.split(",") if visible else [str(n) for n in range(max(own) + 1)]
-    if max(own) >= len(names):
-        raise InputError(f"engine.devices: GPU {max(own)} is not visible. Ask for fewer.")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in own)}

@@ -67,7 +67,7 @@ class Session:
         sitting = Sitting(subject.source, subject.context, device, run, self.check, recorded)
         exams = [prepare_exam(task, sitting, closing) for task in self.tasks]
         if self.engine.is_server:
-            check_servable(subject, exams)
+            check_servable(subject, self.engine, exams)
         return exams
 
 

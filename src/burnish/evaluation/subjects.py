@@ -11,8 +11,9 @@ import torch
 import xxhash
 
 from burnish.errors import InputError, did_you_mean
+from burnish.hashing import add_file
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model, open_trained
-from burnish.model.configuring import context_length
+from burnish.model.configuring import working_length
 from burnish.model.experts.streaming import stored_dtype
 from burnish.model.loading import frozen_hardware
 from burnish.model.locating import Location
@@ -25,7 +26,6 @@ from burnish.runs.outcome import BEST_STEP, find_run
 
 EVALUATIONS_FOLDER = "evaluations"
 
-_LENGTH_WITHOUT_CONTEXT = 8192
 _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "*.py")
 
 
@@ -49,7 +49,7 @@ class Subject:
 
     @property
     def context(self) -> int:
-        return context_length(self.source.config) or _LENGTH_WITHOUT_CONTEXT
+        return working_length(self.source.config)
 
     @property
     def precision(self) -> str:
@@ -151,7 +151,5 @@ def _digest(place: Location) -> str:
         return place.commit
     digest = xxhash.xxh3_128()
     for path in sorted(path for kind in _MODEL_FILES for path in Path(place.name).glob(kind)):
-        with path.open("rb") as file:
-            while block := file.read(2**20):
-                digest.update(block)
+        add_file(digest, path)
     return digest.hexdigest()

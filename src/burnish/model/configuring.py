@@ -88,6 +88,11 @@ def without_noise(config: Any, overrides: Mapping[str, Any]) -> Any:
     return config
 
 
+def working_length(config: Any) -> int:
+    """The context, or a length to go by for a model that has no limit."""
+    return context_length(config) or 8192
+
+
 def context_length(config: Any) -> int | None:
     """The longest sequence that the model is made for, where it has a limit."""
     config = config.get_text_config()

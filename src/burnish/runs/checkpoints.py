@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from burnish.errors import InputError
+from burnish.hashing import add_file
 from burnish.runs.writing import remove_folder, replacing
 
 log = logging.getLogger(__name__)
@@ -137,8 +138,4 @@ def _state_checksum(state: Mapping[str, Any]) -> str:
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    return add_file(xxhash.xxh3_128(), path).hexdigest()

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.runs.writing import reporting_write_failure, sync, write_text
+from burnish.errors import reporting_write_failure
+from burnish.runs.writing import sync, write_text
 
 
 class Journal:

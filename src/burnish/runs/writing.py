@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from burnish.errors import BurnishError, WriteError, first_line
+from burnish.errors import reporting_write_failure
 
 _UNFINISHED = ".unfinished-"
 
@@ -53,22 +53,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def reporting_write_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BurnishError:
-        raise
-    except Exception as error:
-        # safetensors and tokenizers report a full disk in types of their own.
-        if not isinstance(error, OSError) and "os error" not in str(error):
-            raise
-        raise WriteError(
-            f"Could not write {path}: {getattr(error, 'strerror', None) or first_line(error)}. "
-            "Earlier checkpoints are intact. Free some disk space, then run the same command again."
-        ) from error
 
 
 def _set_aside(path: Path) -> Path:

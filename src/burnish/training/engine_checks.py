@@ -1,7 +1,5 @@
 """What can be said about a recipe's engine without starting or calling a server."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -9,9 +7,9 @@ import torch
 
 from burnish.errors import InputError
 from burnish.recipe import Recipe
-from burnish.recipe.engine import Engine
 from burnish.recipe.methods import Distill
 from burnish.sampling.remote import APIS
+from burnish.sampling.remote.starting import gpus_of, program_of
 from burnish.sampling.servers import route_url
 
 if TYPE_CHECKING:
@@ -22,15 +20,6 @@ TRAINED_ROWS = (
     "model.lora.train_tokens: a server cannot load an adapter that trains rows of the embedding. "
     f"Set it to [] and use a template whose tokens the model knows, {_OTHERWISE}"
 )
-
-
-def program_of(engine: Engine) -> str | None:
-    found = shutil.which(os.path.expanduser(engine.command or engine.name))
-    return found and os.path.abspath(found)
-
-
-def gpus_of(engine: Engine) -> list[int]:
-    return engine.devices or list(range(engine.replicas * engine.tensor_parallel))
 
 
 def shares_gpus(plan: "OnlinePlan") -> bool:

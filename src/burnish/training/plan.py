@@ -17,7 +17,7 @@ from burnish.evaluation.showcase import showcase_requests
 from burnish.learner import Schedule
 from burnish.model import Hardware, ModelSource, choose_hardware, open_model
 from burnish.model.anatomy import skeleton
-from burnish.model.configuring import context_length
+from burnish.model.configuring import context_length, working_length
 from burnish.model.probing import structural_obstacle
 from burnish.model.tokens import Prompting
 from burnish.recipe import Recipe
@@ -34,7 +34,6 @@ from burnish.training.engine_checks import check_engine
 log = logging.getLogger(__name__)
 
 _DEFAULT_NEW_TOKENS, _USUAL_GPUS = 512, 8
-_LENGTH_WITHOUT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -274,7 +273,7 @@ def _method_settings(recipe: Recipe) -> dict[str, Any]:
 def _with_lengths(recipe: Recipe, source: ModelSource) -> Recipe:
     context, length = context_length(source.config), recipe.train.max_length
     if length == "auto":
-        length = context or _LENGTH_WITHOUT_CONTEXT
+        length = working_length(source.config)
     if context and length > context:
         raise InputError(
             f"train.max_length: {length} is beyond the model's context of {context} tokens. "

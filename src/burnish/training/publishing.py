@@ -8,9 +8,8 @@ from pathlib import Path
 
 import xxhash
 
-from burnish.errors import InputError
+from burnish.errors import InputError, reporting_write_failure
 from burnish.learner import Learner
-from burnish.runs.writing import reporting_write_failure
 from burnish.sampling.remote import Weights
 from burnish.training.engine_checks import TRAINED_ROWS
 from burnish.training.plan import OnlinePlan

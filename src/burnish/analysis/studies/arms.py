@@ -21,7 +21,7 @@ from burnish.recipe.rewards import LIMITS, RewardSettings
 from burnish.recipe.study import Study
 from burnish.runs import RunFolder
 from burnish.runs.outcome import find_run
-from burnish.training.engine_checks import gpus_of
+from burnish.sampling.remote.starting import gpus_of
 from burnish.training.fitting import Fitter
 from burnish.training.manifest import check_resumable, describe
 from burnish.training.notices import about_data, about_settings, too_large

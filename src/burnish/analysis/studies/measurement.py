@@ -9,7 +9,8 @@ from typing import Any, Self
 import xxhash
 
 from burnish.data.sources import stable_json
-from burnish.runs.writing import reporting_write_failure, write_text
+from burnish.errors import reporting_write_failure
+from burnish.runs.writing import write_text
 
 
 @dataclass(frozen=True)

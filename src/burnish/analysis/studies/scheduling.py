@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from burnish.cluster.messages import encode
-from burnish.errors import BurnishError, InputError, first_line
+from burnish.errors import BurnishError, InputError, first_line, reporting_write_failure
 from burnish.recipe.environment import redact
-from burnish.runs.writing import reporting_write_failure
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,11 @@ from burnish.batch import Episode, build_batch, split_episodes
 from burnish.errors import InputError
 from burnish.evaluation.intervals import ratio_estimate
 from burnish.model import ModelSource, Policy, load_frozen, nf4, open_trained
-from burnish.model.configuring import context_length
+from burnish.model.configuring import working_length
 from burnish.model.process import release_memory, without_progress_bars
 from burnish.sampling import LocalSampler, Request, SamplingSettings
 
 _SLOTS, _TOKENS_TOGETHER = 32, 2048
-_LENGTH_WITHOUT_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def measure_kl(base: str, tuned: str, settings: KlSettings) -> Divergence:
             f"kl: {base} has {old.vocabulary} tokens and {tuned} has {new.vocabulary}, so the KL "
             "between them is not defined. Leave it out."
         )
-    context = min(context_length(source.config) or _LENGTH_WITHOUT_CONTEXT for source in (old, new))
+    context = min(working_length(source.config) for source in (old, new))
     if (room := context - settings.max_new_tokens) < 1:
         raise InputError(f"max_new_tokens: the model's context is only {context} tokens. Lower it.")
     requests = choose_requests(settings.prompts, tuned, new, room, settings.limit, settings.seed)

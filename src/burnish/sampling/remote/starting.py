@@ -1,0 +1,60 @@
+"""Start an engine's replicas, each on its own GPUs."""
+
+import logging
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from burnish.errors import InputError, reporting_write_failure
+from burnish.recipe.engine import Engine
+from burnish.sampling.remote import APIS, Launch, ServerProcess
+
+log = logging.getLogger(__name__)
+
+
+def start_replicas(
+    engine: Engine, launch: Launch, folder: Path, closing: ExitStack
+) -> list[ServerProcess]:
+    """Their logs go in `folder`."""
+    api = APIS[engine.name]
+    if (program := program_of(engine)) is None:
+        raise InputError(
+            f"engine.command: there is no program {engine.command or engine.name}. Give the path "
+            f"of bin/{engine.name} in its own environment, or a running server as engine.url."
+        )
+    command = [program, *api.arguments(launch), *engine.args]
+    servers: list[ServerProcess] = []
+    closing.callback(_stop, servers)
+    for index in range(engine.replicas):
+        path = folder / f"engine-{index}.log"
+        log.info("Starting %s. Its log is %s.", engine.name, path)
+        gpus = device_variables(engine, index) if launch.memory_share else {}
+        with reporting_write_failure(path):
+            servers.append(ServerProcess(command, api.environment | gpus, path))
+    return servers
+
+
+def program_of(engine: Engine) -> str | None:
+    found = shutil.which(os.path.expanduser(engine.command or engine.name))
+    return found and os.path.abspath(found)
+
+
+def gpus_of(engine: Engine) -> list[int]:
+    return engine.devices or list(range(engine.replicas * engine.tensor_parallel))
+
+
+def device_variables(engine: Engine, replica: int) -> dict[str, str]:
+    size, visible = engine.tensor_parallel, os.environ.get("CUDA_VISIBLE_DEVICES")
+    own = gpus_of(engine)[replica * size : (replica + 1) * size]
+    names = visible.split(",") if visible else [str(n) for n in range(max(own) + 1)]
+    if max(own) >= len(names):
+        raise InputError(f"engine.devices: GPU {max(own)} is not visible. Ask for fewer.")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in own)}
+
+
+def _stop(servers: list[ServerProcess]) -> None:
+    for server in servers:
+        server.ask_to_stop()
+    for server in servers:
+        server.wait()
