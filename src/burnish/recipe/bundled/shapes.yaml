@@ -1,5 +1,5 @@
 # Teaches a small vision-language model to count shapes, from rewards alone, on a laptop CPU.
-# Held-out accuracy goes from 7% to 61%.
+# Held-out accuracy goes from 9% to 52%.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   freeze_vision: true
