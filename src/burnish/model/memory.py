@@ -104,11 +104,13 @@ class Footprint:
         model, share = self.anatomy, self._share(self.division.settings.cpu_offload)
         shards = share * ((self._unpacked - model.trainable) * self._size + 4 * model.trainable)
         packed = self.weights - self._unpacked * self._size
+        # Held only during a pass, so that loading and saving have their room.
+        passing = self._gathered * self._size + self._reducing * (self._size + 4)
         return {
             "weights": int(shards + self._gathered * self._size + packed) + self._kept_features,
             "gradients": int(4 * share * model.trainable + self._reducing * (self._size + 4)),
             "optimizer": int(8 * share * model.trainable),
-            "loading": self._on_host,
+            "loading": max(0, self._on_host - passing),
         }
 
     def _under_zero(self) -> dict[str, int]:

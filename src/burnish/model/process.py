@@ -16,6 +16,9 @@ from transformers.utils import logging as transformers_logging
 # glibc's parameter numbers for mallopt, and its defaults.
 _TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD = -1, 128 * 1024
 _MMAP_MAX, _DEFAULT_MMAP_MAX = -4, 65536
+_MMAP_THRESHOLD = -3
+
+_SMALLEST_MAPPED = 2**18
 
 
 @contextmanager
@@ -59,6 +62,21 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
         libc.mallopt(_TRIM_THRESHOLD, _DEFAULT_TRIM_THRESHOLD)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Make glibc hand each freed tensor back to the kernel, from here on.
+
+    By default it keeps those of up to 32 MiB, and there is no way back to that.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    libc.mallopt(_MMAP_THRESHOLD, _SMALLEST_MAPPED)
+    yield
 
 
 def _reserve_huge_pages(libc: ctypes.CDLL) -> None:

@@ -40,9 +40,9 @@ def _take_part(
             with Notices():
                 cluster.serve()
             return
-        from burnish.training.run import run
-
         with RunFolder.locked(recipe.output) as folder, Display() as display:
+            from burnish.training.run import run
+
             run(recipe, folder, display, cluster.check, cluster)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from burnish.console import gibibytes
 from burnish.errors import InputError, Interrupted, WriteError
 from burnish.evaluation.offline import Scorer
-from burnish.model.process import numerics, reusing_memory, without_progress_bars
+from burnish.model.process import numerics, returning_memory, reusing_memory, without_progress_bars
 from burnish.recipe import Recipe
 from burnish.recipe.methods import Dpo
 from burnish.recipe.schema import Eval, Train
@@ -81,12 +81,18 @@ def _train(
         with (
             Trackers(recipe.tracking, folder, step) as trackers,
             _recording_status(folder),
-            everywhere(reusing_memory),
+            everywhere(_allocator(plan)),
         ):
             if reference:
                 reference.fill(Scorer(trainer.learner, check))
             sampler = partial(assembly.showcase_sampler, trainer.learner)
             Loop(plan, trainer, folder, display, trackers, check, checkpoint, sampler).run()
+
+
+def _allocator(plan: Plan) -> Entering:
+    """Gathered weights come and go in many sizes. Kept, their holes cost what sharding saves."""
+    parallel = plan.recipe.parallel
+    return returning_memory if parallel.divides_weights else reusing_memory
 
 
 def _entering(context: Entering, *arguments: Any) -> AbstractContextManager[Any]:
@@ -117,7 +123,7 @@ def _load(
 ) -> tuple[Trainer, Checkpoint | None, Reference | None]:
     checkpoint, is_dpo = _checkpoint_to_resume(folder), isinstance(plan.recipe.method, Dpo)
     reference = Reference(plan, manifest, folder.path) if is_dpo else None
-    with everywhere(reusing_memory):  # A block of its own hands back what only loading needed.
+    with everywhere(_allocator(plan)):  # A block of its own hands back what only loading needed.
         if checkpoint and reference and not reference.complete:
             assembly.fill_from_the_start(reference)
         return assembly.trainer(checkpoint, reference), checkpoint, reference
