@@ -182,7 +182,7 @@ def test_checking_finds_faults_and_writes_nothing(study):
     held_out = ["tasks=held_out", "recipe.data.eval=test.jsonl"]
     for overrides, message in [
         (["arms.half.data.train=gone.jsonl"], "arm half: .*gone.jsonl"),
-        (["tasks=[{name: mine, data: gone.jsonl}]"], "task mine: .*gone.jsonl"),
+        (["tasks=[{name: mine, data: gone.jsonl, reward: math}]"], "task mine: .*gone.jsonl"),
         (["tasks=held_out"], "held no rows out"),
         (["checkpoints=5"], "none has step 5"),
         ([*held_out, "arms.half.reward=faulty.py:faulty"], "cannot be compared"),
