@@ -286,7 +286,9 @@ def test_the_command_line_and_the_run_folder(recipe, monkeypatch):
     assert {"step", "prompt", "response", "reward"} <= lines("run/samples.jsonl")[0].keys()
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-3", "step-4"]
     resolved = Path("run/recipe.yaml").read_text()
-    assert "auto" not in resolved.replace("goal: auto", "")  # There is no metric to have a goal.
+    # This run has no best metric, hybrid sharding or server for these to act on.
+    still_open = [line.split(":")[0].strip() for line in resolved.splitlines() if "auto" in line]
+    assert still_open == ["goal", "group", "memory_share", "sleep"]
     assert yaml.safe_load(resolved)["train"]["max_length"] == 512
     assert "hush-hush" not in resolved + run.stderr + Path("run/manifest.json").read_text()
     assert burnish.train("run/recipe.yaml").metrics == metrics
