@@ -1,5 +1,6 @@
 """Environments, which answer the model between its turns."""
 
-from burnish.rewards.environments.runner import EnvRunner, EnvStep
+from burnish.rewards.environments.episode import EnvEpisode, EnvStep
+from burnish.rewards.environments.runner import EnvRunner
 
-__all__ = ["EnvRunner", "EnvStep"]
+__all__ = ["EnvEpisode", "EnvRunner", "EnvStep"]

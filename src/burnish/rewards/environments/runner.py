@@ -4,180 +4,58 @@ import copy
 import inspect
 import logging
 import math
-import threading
-import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from operator import methodcaller
-from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from burnish.config.environment import EnvironmentConfig
 from burnish.data import Prompt
 from burnish.data.parsers.messages import as_message, as_messages, as_tools
 from burnish.data.rows import BadRow
 from burnish.rewards.environments.calculator import Calculator
+from burnish.rewards.environments.dispatch import Dispatcher, MainThread, Runner, result_of
+from burnish.rewards.environments.episode import EnvEpisode, EnvStep
 from burnish.templates import Message
 from burnish.utils import user_code
-from burnish.utils.calls import CallError, CallExecutor, CallFailure
-from burnish.utils.errors import InputError, ServiceUnavailable, did_you_mean
+from burnish.utils.calls import CallError, CallFailure
+from burnish.utils.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _BUNDLED = {"calculator": Calculator}
 _METHODS = {"reset": ("messages", "row", "seed"), "step": ("reply",)}
-_BAD_ROLLOUTS_TO_STOP = 3
-
-Call = Callable[[], Any]
-Runner = Callable[[Call], Any]
-
-
-def directly(call: Call) -> Any:
-    return call()
-
-
-async def on_event_loop(call: Call) -> Any:
-    """Run even a plain function on the event loop's thread, where the async methods run."""
-    result = call()
-    return await result if inspect.isawaitable(result) else result
-
-
-class EpisodeThread:
-    """Runs calls on one thread, a daemon, so that a hung call cannot keep the process alive."""
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[tuple[Call, Future[Any]] | None] = SimpleQueue()
-        self._last: Future[Any] | None = None
-        threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
-        weakref.finalize(self, self._calls.put, None)
-
-    def __call__(self, call: Call) -> Any:
-        if self._last and not self._last.done():  # A call has timed out, and `close` may end it.
-            return call()
-        self._last = future = Future[Any]()
-        self._calls.put((call, future))
-        return future.result()
-
-
-def _serve(calls: SimpleQueue[tuple[Call, Future[Any]] | None]) -> None:
-    while request := calls.get():
-        call, future = request
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-        del request, call, future  # They would keep the episode, and so this thread, alive.
-
-
-class EnvInstance(NamedTuple):
-    """An episode's instance, and what runs its methods on the thread that made it."""
-
-    instance: Any
-    run: Runner
-
-    def bind(self, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-        """Return a call of `function(instance, *arguments)` on that thread."""
-        return partial(self.run, partial(function, self.instance, *arguments))
-
-
-class EnvReset(NamedTuple):
-    instance: EnvInstance
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None
-
-
-class EnvStep(NamedTuple):
-    messages: list[Message]
-    reward: float
-    done: bool
 
 
 class EnvRunner:
-    """Runs many episodes of an environment at once."""
+    """Opens the episodes of an environment, of which many may run at once."""
 
     def __init__(self, settings: EnvironmentConfig) -> None:
         self.settings, self._code = settings, _load(settings.name)
+        self.label = self._code.label
         self.fingerprint = "built-in" if settings.name in (*_BUNDLED,) else self._code.fingerprint
-        self._make = partial(self._code.function, **settings.args)
-        # A step may have had its effect before it failed, so it is never tried again.
-        self._executor = CallExecutor(settings.concurrency, settings.timeout, retries=0)
-        self._bad_rollouts = 0
-        self._working: set[str] = set()
+        self._make = partial(kind := self._code.function, **settings.args)
+        self._dispatcher = Dispatcher(settings.concurrency, settings.timeout)
+        methods = [kind, *(getattr(kind, name, None) for name in (*_METHODS, "close"))]
+        self._is_async = any(map(inspect.iscoroutinefunction, methods))
+        self.uses_main_thread = self._dispatcher.can_use_main_thread and not self._is_async
         self._check_class()
 
-    def reset(self, starts: Sequence[tuple[int, Prompt]]) -> list[EnvReset | CallFailure]:
-        """Start an episode for each seed and problem. A group shares its seed, to start alike."""
-        runners = [self._runner() for _ in starts]
-        made = self._executor.map([partial(run, self._make) for run in runners])
-        for instance in (instance for instance in made if not isinstance(instance, CallFailure)):
-            self._check_methods(instance)  # A factory function's object is first seen here.
-        envs = [*map(EnvInstance, made, runners)]
-        resets = [env.bind(_reset, *start) for env, start in zip(envs, starts, strict=True)]
-        results = self._executor.map(resets)
-        tools = self._executor.map([env.bind(getattr, "tools", None) for env in envs])
-        problems = [problem for _, problem in starts]
-        return [*map(partial(_checked, _parse_reset), results, envs, tools, problems)]
-
-    def step(self, turns: Sequence[tuple[EnvInstance, Message]]) -> list[EnvStep | CallFailure]:
-        """Give each instance its episode's latest reply."""
-        calls = [env.bind(methodcaller("step", copy.deepcopy(reply))) for env, reply in turns]
-        results = zip(turns, self._executor.map(calls), strict=True)
-        return [_checked(_parse_step, result, reply) for (_, reply), result in results]
-
-    def release(self, envs: Sequence[EnvInstance | None]) -> None:
-        """Close the instances that have a `close` method."""
-        closable = [env for env in envs if env and hasattr(env.instance, "close")]
-        results = self._executor.map([env.bind(methodcaller("close")) for env in closable])
-        if failures := [result for result in results if isinstance(result, CallFailure)]:
-            log.warning("environment: closing, %s %s.", self._code.label, failures[0].reason)
-
-    def account(
-        self,
-        resets: Sequence[CallFailure | None],
-        steps: Sequence[CallFailure | None],
-        at_start: bool,
-    ) -> None:
-        """Warn of a rollout's failures, and stop if they are the rule.
-
-        `resets` has an entry for each episode, and `steps` for each that was stepped: one that is
-        cut off in its first reply says nothing about `step`.
-        """
-        for method, results in (("reset", resets), ("step", steps)):
-            if None in results:
-                self._working.add(method)
-            elif at_start and method not in self._working and (first := next(iter(results), None)):
-                raise InputError(self.explain(first))
-        failures = [failure for failure in (*resets, *steps) if failure]
-        if 2 * len(failures) > len(resets) or 2 * steps.count(None) < len(steps):
-            self._bad_rollouts += 1
-        elif steps:
-            self._bad_rollouts = 0
-        if not failures:
-            return
-        cause = self.explain(failures[0])
-        if self._bad_rollouts >= _BAD_ROLLOUTS_TO_STOP:
-            raise ServiceUnavailable(
-                f"{cause} Most episodes of {self._bad_rollouts} rollouts failed."
-            )
-        log.warning("%s %d of %d episodes are left out.", cause, len(failures), len(resets))
-
-    def explain(self, failure: CallFailure) -> str:
-        return f"environment: {self._code.label} {failure.reason.rstrip('.')}."
+    async def open(self, seed: int, problem: Prompt, on_main_thread: MainThread) -> EnvEpisode:
+        """Start an episode. A group shares its seed, to start alike."""
+        run = self._dispatcher.runner(self._is_async, on_main_thread)
+        episode = _SteppedEpisode(result_of(await run(self._make)), run, self.label)
+        try:
+            self._check_methods(episode.instance)  # A factory function's object is first seen here.
+            await episode.reset(seed, problem, self.settings.may_score)
+        except Exception:
+            await episode.close()
+            raise
+        return episode
 
     def close(self) -> None:
-        self._executor.close()
+        self._dispatcher.close()
         self._code.close()
-
-    def _runner(self) -> Runner:
-        kind = self._code.function
-        methods = [kind, *(getattr(kind, name, None) for name in (*_METHODS, "close"))]
-        if any(map(inspect.iscoroutinefunction, methods)):
-            return on_event_loop
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        return directly if on_main_thread and self.settings.concurrency == 1 else EpisodeThread()
 
     def _check_class(self) -> None:
         kind, label = self._code.function, self._code.label
@@ -221,35 +99,54 @@ def _load(name: str | Callable[..., Any]) -> user_code.UserCode:
     return user_code.load(spec, "environment")
 
 
-def _reset(instance: Any, seed: int, problem: Prompt) -> Any:
-    if isinstance(instance, CallFailure):
-        return instance
-    return instance.reset(_messages_of(problem), copy.deepcopy(dict(problem.row)), seed)
+class _SteppedEpisode(EnvEpisode):
+    def __init__(self, instance: Any, run: Runner, label: str) -> None:
+        self.instance, self._run, self._label = instance, run, label
+
+    async def reset(self, seed: int, problem: Prompt, may_score: bool) -> None:
+        self._may_score, self.images = may_score, problem.images
+        arguments = _messages_of(problem), copy.deepcopy(dict(problem.row)), seed
+        result = result_of(await self._run(lambda: self.instance.reset(*arguments)))
+        tools = await self._run(partial(getattr, self.instance, "tools", None))
+        with _as_unusable():
+            if isinstance(tools, CallFailure):
+                raise BadRow(f"its tools {tools.reason}")
+            if isinstance(result, str):
+                result = [{"role": "user", "content": result}]
+            opening = _messages_of(problem) if result is None else result
+            self.messages = as_messages(opening, "reset's result")
+            if self.messages[-1]["role"] == "assistant":
+                raise BadRow("reset's messages end with the assistant's turn")
+            self.tools = as_tools(tools or problem.tools, "its tools")
+
+    async def step(self, reply: Message) -> EnvStep:
+        result = result_of(await self._run(lambda: self.instance.step(copy.deepcopy(reply))))
+        with _as_unusable():
+            step = _parse_step(result, reply)
+        return step if self._may_score else step._replace(rewards={})
+
+    async def finish(self) -> dict[str, float]:
+        """An episode that is cut off before its first step has earned nothing."""
+        return {"environment": 0.0} if self._may_score else {}
+
+    async def close(self) -> None:
+        if hasattr(self.instance, "close"):
+            result = await self._run(lambda: self.instance.close())
+            if isinstance(result, CallFailure):
+                log.warning("environment: closing, %s %s.", self._label, result.reason)
+
+
+@contextmanager
+def _as_unusable() -> Iterator[None]:
+    try:
+        yield
+    except BadRow as fault:
+        raise CallError(f"returned something unusable: {fault}") from None
 
 
 def _messages_of(problem: Prompt) -> list[Message]:
     prompt = copy.deepcopy(problem.prompt)
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def _checked(read: Callable[..., T], result: Any, *context: Any) -> T | CallFailure:
-    if isinstance(result, CallFailure):
-        return result
-    try:
-        return read(result, *context)
-    except BadRow as fault:
-        return CallFailure(CallError(f"returned something unusable: {fault}"))
-
-
-def _parse_reset(result: Any, env: EnvInstance, tools: Any, problem: Prompt) -> EnvReset:
-    if isinstance(tools, CallFailure):
-        raise BadRow(f"its tools {tools.reason}")
-    if isinstance(result, str):
-        result = [{"role": "user", "content": result}]
-    messages = as_messages(_messages_of(problem) if result is None else result, "reset's result")
-    if messages[-1]["role"] == "assistant":
-        raise BadRow("reset's messages end with the assistant's turn")
-    return EnvReset(env, messages, as_tools(tools or problem.tools, "its tools"))
 
 
 def _parse_step(result: Any, reply: Message) -> EnvStep:
@@ -261,11 +158,11 @@ def _parse_step(result: Any, reply: Message) -> EnvStep:
     if not math.isfinite(reward):
         raise BadRow(f"the reward is {reward}")
     if done:
-        return EnvStep([], reward, True)
+        return EnvStep([], (), {"environment": reward}, True)
     items = observation if isinstance(observation, list | tuple) else [observation]
     if observation is None or not items:
         raise BadRow("step gave no observation, though the episode is not done")
-    return EnvStep(_observation_messages(items, reply), reward, False)
+    return EnvStep(_observation_messages(items, reply), (), {"environment": reward}, False)
 
 
 def _observation_messages(items: Sequence[Any], reply: Message) -> list[Message]:
