@@ -78,7 +78,7 @@ class PolicyGradient(OnlineAlgorithm[RlConfigT]):
 
     def learn(self, rollout: Rollout) -> StepResult:
         """Compute a rollout's advantages, and update the policy with them."""
-        method, staleness = self.method, self.trainer.weight_version - rollout.weight_version
+        method, staleness = self.method, rollout.staleness(self.trainer.weight_version)
         batch = self.make_batch(rollout)
 
         scores, normalizer = batch.scores, self.normalizer
@@ -100,7 +100,7 @@ class PolicyGradient(OnlineAlgorithm[RlConfigT]):
         self.normalizer = normalizer
         if method.kl and math.isfinite(kl := batch.metrics["kl"]):
             self.kl_coef = adapted_coefficient(self.kl_coef, kl, len(batch.episodes), method.kl)
-        metrics |= {"stale_updates": staleness} if self.run.recipe.engine.lag else {}
+        metrics |= staleness if self.run.recipe.engine.samples_ahead else {}
         return self._report(rollout, batch, experience, metrics)
 
     def make_batch(self, rollout: Rollout) -> TrainBatch:
@@ -150,7 +150,7 @@ class PolicyGradient(OnlineAlgorithm[RlConfigT]):
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
         engine = self.run.recipe.engine
-        if (engine.lag or engine.is_server) and self.method.importance == "none":
+        if (engine.samples_ahead or engine.is_server) and self.method.importance == "none":
             yield (
                 "method.importance: with none, nothing corrects for how the sampler's model "
                 "differs."
@@ -176,7 +176,7 @@ class PolicyGradient(OnlineAlgorithm[RlConfigT]):
         method, recipe = self.method, self.run.recipe
         is_wide = min(method.clip_low, method.clip_high) >= _WIDE_CLIP
         rounds = recipe.precision != "fp32" or (recipe.train.tf32 and recipe.device == "cuda")
-        is_exact = not (rounds or recipe.engine.is_server or recipe.engine.lag)
+        is_exact = not (rounds or recipe.engine.is_server or recipe.engine.samples_ahead)
         if method.importance == "none" and (is_wide or is_exact):
             return [e.with_values(old_logprob=e.values["sampler_logprob"]) for e in episodes]
         return with_value(episodes, "old_logprob", self.trainer.target_logprobs(episodes))

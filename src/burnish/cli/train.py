@@ -14,7 +14,7 @@ def train(
     accept_changed_reward: Annotated[
         bool,
         typer.Option(
-            "--accept-changed-reward", help="Resume although a reward or environment has changed."
+            "--accept-changed-reward", help="Resume although a reward, environment or agent has changed."
         ),
     ] = False,
 ) -> None:

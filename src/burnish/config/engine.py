@@ -38,6 +38,10 @@ class EngineConfig(BaseConfig):
     """The most responses that are generated at a time. With servers, it is per replica."""
     lag: Natural = 0
     """Sample each rollout this many steps ahead, so that sampling overlaps with training."""
+    max_staleness: Natural = 0
+    """Learn from the groups that finish first, each started at most this many steps ago."""
+    lockstep: Resumable[bool | Auto] = "auto"
+    """Episodes take their turns together. `auto` does so only where it makes a run repeat."""
     url: Resumable[External[OneOrMore[Text]]] = []
     """The URL of each running replica. Without any, Burnish starts and stops the servers."""
     command: Resumable[External[Location | None]] = None
@@ -64,6 +68,15 @@ class EngineConfig(BaseConfig):
     @property
     def is_server(self) -> bool:
         return self.name != "local"
+
+    @property
+    def samples_ahead(self) -> str | None:
+        """The key by which rollouts come from older weights than the step's, if any."""
+        return next((f"engine.{name}" for name in self.changed("lag", "max_staleness")), None)
+
+    @property
+    def resolved_lockstep(self) -> bool | Auto:
+        return False if self.max_staleness else self.lockstep
 
     @property
     def starts_servers(self) -> bool:
@@ -97,6 +110,9 @@ class EngineConfig(BaseConfig):
                 f"{unused[0]} is for servers that Burnish starts, but url names running ones. "
                 "Remove one of the two"
             )
+        if self.max_staleness and (fixed := self.lag or self.lockstep is True):
+            other = "lockstep" if fixed is True else "lag"
+            raise ValueError(f"{other} fixes a schedule, and max_staleness has none. Remove one")
         needed = self.replicas * self.tensor_parallel
         if self.devices and not len(self.devices) == len(set(self.devices)) == needed:
             raise ValueError(

@@ -9,6 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticOmit, core_schema
 
 from burnish.config.data import SourceConfig
+from burnish.config.agent import AgentConfig
 from burnish.config.environment import EnvironmentConfig
 from burnish.config.fields import BaseConfig, as_list
 from burnish.config.recipe import Recipe
@@ -17,7 +18,7 @@ from burnish.config.tasks import TaskConfig
 from burnish.utils.errors import InputError, did_you_mean
 
 _ROOTS: dict[str, type[BaseConfig]] = {"recipe": Recipe, "study": Study, "task": TaskConfig}
-_WRITTEN_AS_TEXT = (SourceConfig, EnvironmentConfig, TaskConfig)
+_WRITTEN_AS_TEXT = (SourceConfig, EnvironmentConfig, AgentConfig, TaskConfig)
 _TEXT = {"type": "string", "minLength": 1}
 _VARIABLE = {"type": "string", "pattern": r"\$\{env\."}
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}

@@ -23,6 +23,7 @@ _ALTERNATIVES = [
 # These sections may be written as one value, which then stands for the given key.
 _SHORTHANDS = {
     "environment": "name",
+    "agent": "run",
     "method.pretrain.data": "path",
     **{f"data.{split}": "path" for split in SPLITS},
 }

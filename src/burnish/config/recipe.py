@@ -30,7 +30,8 @@ def idle_sections(recipe: Recipe) -> tuple[str, ...]:
     """Return the sections that the recipe's method does not read."""
     if recipe.method.samples:
         return ()
-    return ("reward", "environment", "engine", *(() if recipe.showcase.prompts else ["sampling"]))
+    sampling = () if recipe.showcase.prompts else ["sampling"]
+    return ("reward", "environment", "agent", "engine", *sampling)
 
 
 def _conflicts(recipe: Recipe) -> Iterator[str]:
@@ -64,8 +65,8 @@ def offload_conflicts(parallel: ParallelConfig, engine: EngineConfig) -> Iterato
     parts, key = parallel.offload_while_sampling, "parallel.offload_while_sampling"
     if "weights" in parts and not (engine.is_server or parallel.shards_params):
         yield f"{key}: here the local engine samples from the trainer's own weights. Remove weights"
-    if parts and engine.lag and engine.sleep is not True:
-        yield f"{key}: with engine.lag, training goes on during sampling. Set engine.sleep=true"
+    if parts and (ahead := engine.samples_ahead) and engine.sleep is not True:
+        yield f"{key}: with {ahead}, training goes on during sampling. Set engine.sleep=true"
     if parts and parallel.cpu_offload:
         yield f"{key}: with cpu_offload, the shards are always on the host. Remove one of them"
     if parallel.adam_offload and "optimizer" in parts:
@@ -92,6 +93,12 @@ def _unused_sampling(recipe: Recipe) -> Iterator[str]:
 
 def _sampling_conflicts(recipe: Recipe) -> Iterator[str]:
     yield from offload_conflicts(recipe.parallel, recipe.engine)
+    if recipe.environment and recipe.agent:
+        yield "agent: an agent runs its own tools, so it takes no environment. Remove one of them"
+    if recipe.agent and recipe.data.prompt:
+        yield "data.prompt: an agent gets the row, and writes its own prompts. Remove it"
+    if recipe.engine.changed("lockstep") and not recipe.multi_turn:
+        yield "engine.lockstep: only an environment or an agent has turns. Remove it"
     limit, length = recipe.sampling.max_new_tokens, recipe.train.max_length
     if limit != "auto" and length != "auto" and limit >= length:
         yield (

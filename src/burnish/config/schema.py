@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, field_serializer, field_validator, model_validator
 
+from burnish.config.agent import AgentConfig
 from burnish.config.data import DataConfig
 from burnish.config.engine import EngineConfig
 from burnish.config.environment import EnvironmentConfig
@@ -270,6 +271,8 @@ class Sections(BaseConfig):
     """RL's rewards, each a grader, file.py:function, URL, model:NAME or mapping of these keys."""
     environment: EnvironmentConfig | None = None
     """Multi-turn RL runs in calculator, file.py:Class, or a mapping of the keys below."""
+    agent: AgentConfig | None = None
+    """RL trains the calls that your own program makes to the model."""
     sampling: SamplingConfig = SamplingConfig()
     eval: EvalConfig = EvalConfig()
     train: TrainConfig = TrainConfig()
@@ -284,6 +287,10 @@ class Sections(BaseConfig):
     tracking: Resumable[External[TrackingConfig]] = TrackingConfig()
     output: Annotated[Resumable[Location], server_refuses("the server chooses each job's folder")]
     """The run's folder. The default is runs/ followed by the recipe's name."""
+
+    @property
+    def multi_turn(self) -> EnvironmentConfig | AgentConfig | None:
+        return self.environment or self.agent
 
     @field_serializer("reward")
     def _store_rewards(self, rewards: list[RewardItem]) -> list[str | dict[str, Any]]:

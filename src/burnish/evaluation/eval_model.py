@@ -108,7 +108,7 @@ def open_baseline(
 def recipe_of(run: RunDir) -> Recipe:
     """Return the run's recipe without its training-only parts, which may name unset secrets."""
     stored = run.manifest["recipe"]
-    needed = ("model", "method", "data", "reward", "environment", "train", "output")
+    needed = ("model", "method", "data", "reward", "environment", "agent", "train", "output")
     settings = {key: stored[key] for key in needed if key in stored}
     if "reward" in stored:
         settings["sampling"] = stored["sampling"]

@@ -50,7 +50,7 @@ def held_out_problems(
         return _problems_of(chats, task, encoder, context)
 
     def trained_on(problems: list[Prompt]) -> list[bool]:
-        keys = [problem_keys(problem, bool(run.environment)) for problem in problems]
+        keys = [problem_keys(problem, bool(run.multi_turn)) for problem in problems]
         return among(keys, kept.training_keys)
 
     return task_problems(task, encoder, context, trained_on)

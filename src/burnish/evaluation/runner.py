@@ -58,8 +58,7 @@ class EvalRunner:
                 log.info("Evaluating %s on %s: %s.", model.name, name, count)
                 key = repr([task.fingerprint, (self.seed, *engine.identity)]).encode()
                 subfolder = f"{task.config.slug[:80]}-{xxhash.xxh3_64_hexdigest(key)}"
-                sample = partial(engine.sample, task)
-                runner = TaskRunner(task, sample, engine.slots(task), self.seed)
+                runner = TaskRunner(task, engine.session(task), engine.slots(task), self.seed)
                 scores = runner.run(folder / subfolder)
                 result.tasks[name] = replace(scores, folder=given / subfolder)
             replace(result, tasks=earlier.tasks | result.tasks).save()

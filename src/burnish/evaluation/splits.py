@@ -241,7 +241,7 @@ class RunSplits:
         return (row for row in rows if has_sources or row.keys.prompt in prompts)
 
     def _keys(self, prompt: Prompt) -> list[int]:
-        return problem_keys(prompt, bool(self.recipe.environment))
+        return problem_keys(prompt, bool(self.recipe.multi_turn))
 
 
 def _load(recipe: Recipe, encoder: Encoder) -> DatasetDict:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import groupby, product
 from pathlib import Path
@@ -16,8 +17,8 @@ from burnish.evaluation.results import CORPUS_BLEU, RESPONSES_FILE, TaskResult
 from burnish.evaluation.tasks import EvalTask
 from burnish.rewards import RewardContext
 from burnish.rewards.base import TIME_LIMIT
-from burnish.rollouts.trajectory import Trajectory, run_job
-from burnish.sampling import Sample
+from burnish.rollouts.trajectory import Trajectory
+from burnish.sampling import SamplingParams, Session
 from burnish.storage.jsonl import JsonlFile
 from burnish.utils.errors import report_write_errors
 from burnish.utils.secrets import redact, redact_samples
@@ -34,7 +35,7 @@ _ALWAYS_APPLY = ("judge", "code", "model")
 @dataclass(frozen=True)
 class TaskRunner:
     task: EvalTask
-    sample: Sample
+    session: Session
     slots: int
     """Responses that the engine works on at a time."""
     seed: int
@@ -82,14 +83,25 @@ class TaskRunner:
             if not limit:
                 yield from (self._record(*key) for key in keys if key in due)
                 continue
-            seeded = [(derive_seed(self.seed, config.slug, i), task.problems[i]) for i in indices]
-            params = replace(task.sampling, max_new_tokens=limit)
-            job = task.generator.generate(seeded, config.samples, params, context)
-            sampled = zip(keys, run_job(job, self.sample), strict=True)
-            unscored = {key: trajectory for key, trajectory in sampled if key in due}
-            scored = task.generator.score([*unscored.values()], context)
-            for key, trajectory in zip(unscored, scored, strict=True):
+            work = self._play(indices, due, replace(task.sampling, max_new_tokens=limit), context)
+            for key, trajectory in task.generator.scheduler.run(work, self.session).items():
                 yield self._record(*key) | self._scored_fields(trajectory)
+
+    async def _play(
+        self,
+        indices: Sequence[int],
+        due: set[tuple[int, int]],
+        params: SamplingParams,
+        context: RewardContext,
+    ) -> dict[tuple[int, int], Trajectory]:
+        task, config = self.task, self.task.config
+        seeded = [(derive_seed(self.seed, config.slug, i), task.problems[i]) for i in indices]
+        async with AsyncExitStack() as after_scoring:
+            sampled = await task.generator.generate(seeded, config.samples, params, after_scoring)
+            pairs = zip(product(indices, range(config.samples)), sampled, strict=True)
+            unscored = {key: trajectory for key, trajectory in pairs if key in due}
+            scored = await task.generator.score([*unscored.values()], context)
+        return dict(zip(unscored, scored, strict=True))
 
     def _record(self, index: int, sample: int) -> dict[str, Any]:
         """Return the record of a prompt that leaves no room for a response, or has no tokens."""
@@ -130,6 +142,7 @@ class TaskRunner:
             "stop_reason": trajectory.finish_reason,
             "unscored": "failed" if failed else score.gap,
             **({"messages": list(trajectory.messages)} if trajectory.messages else {}),
+            **({"failure": trajectory.failure} if trajectory.failure else {}),
             **({"logged": trajectory.extras} if trajectory.extras else {}),
         }
 

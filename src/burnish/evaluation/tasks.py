@@ -22,9 +22,7 @@ from burnish.evaluation.metrics import choose_metrics, rewards_by_name
 from burnish.evaluation.problems import ProblemSet, held_out_problems, reward_kinds, task_problems
 from burnish.models import ModelSpec
 from burnish.rewards import WeightedRewards
-from burnish.rewards.environments import EnvRunner
 from burnish.rollouts.generator import TrajectoryGenerator
-from burnish.rollouts.multi_turn import MultiTurnRunner
 from burnish.sampling import SamplingParams
 from burnish.templates import ReplyParser
 from burnish.utils.checksums import hash_file
@@ -80,10 +78,10 @@ class EvalTask:
 
     def try_rewards(self) -> list[str]:
         """Return a line about each reward. Functions and servers score a made-up response."""
-        runner, problem = self.generator.multi_turn, next(filter(self.limit, self.problems))
-        prepare = runner.as_first_turn if runner else lambda reward_input: reward_input
         with _naming(self.config):
-            return self.generator.rewards.dry_run(problem, prepare)
+            if self.generator.multi_turn:  # They are the run's, and are tried on its episode.
+                return []
+            return self.generator.rewards.dry_run(next(filter(self.limit, self.problems)))
 
     @cached_property
     def rows_fingerprint(self) -> str:
@@ -96,7 +94,7 @@ class EvalTask:
         settings = [
             [_code_version(), self.rows_fingerprint, [problem.answer for problem in self.problems]],
             [reward.model_dump(exclude={*CALL_SETTINGS}) for reward in rewards],
-            [self.generator.rewards.fingerprints, runner and runner.environment.fingerprint],
+            [self.generator.rewards.fingerprints, runner and runner.fingerprint],
         ]
         return xxhash.xxh3_64_hexdigest(stable_json(settings))
 
@@ -107,7 +105,7 @@ class EvalTask:
         settings = [
             [self.config.slug, self.config.samples, self.context, self.scoring_fingerprint],
             [repr(replace(sampling, stop_ids=frozenset())), sorted(sampling.stop_ids)],
-            [self.template, runner and runner.environment.settings.model_dump()],
+            [self.template, runner and runner.settings.model_dump()],
         ]
         digest = xxhash.xxh3_128(stable_json(settings))
         for problem in self.problems:
@@ -148,16 +146,13 @@ def build_task(config: TaskConfig, context: EvalContext, stack: ExitStack) -> Ev
         )
         stack.callback(rewards.close)
         rewards.check(problem_set.problems)
-        runner = None
-        if run and run.environment:
-            env = stack.enter_context(closing(EnvRunner(run.environment)))
-            runner = MultiTurnRunner(env, encoder, min(max_length, int(run.train.max_length)))
-        metrics = choose_metrics(config, rewards, problem_set.problems, bool(runner))
+        length = min(max_length, int(run.train.max_length)) if run else max_length
+        generator = stack.enter_context(closing(TrajectoryGenerator.of(run, encoder, rewards, length)))
+        metrics = choose_metrics(config, rewards, problem_set.problems, bool(generator.multi_turn))
     limit = _DEFAULT_NEW_TOKENS if config.max_new_tokens == "auto" else config.max_new_tokens
     config = config.model_copy(update={"metrics": metrics, "max_new_tokens": limit})
     sampling = config.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty"})
     params = SamplingParams(limit, source.tokens.stop_ids, **sampling)
-    generator = TrajectoryGenerator(encoder.parser, rewards, runner)
     template = source.template.text if source.template else None
     task = EvalTask(config, problem_set, generator, params, max_length, template)
     for warning in _warnings(task):

@@ -37,6 +37,8 @@ class EnvContext:
     before_reply: tuple[int, ...]
     """All that the model read before its last reply."""
     reply: tuple[int, ...]
+    instance: Any = None
+    """The environment's own object, which is closed only after scoring."""
 
 
 @dataclass(frozen=True)

@@ -1,57 +1,102 @@
 """Sample trajectories and score them, for training and for evaluation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
 from burnish.batch import TokenSequence
-from burnish.data import Prompt
+from burnish.config import Recipe
+from burnish.data import Encoder, Prompt
 from burnish.rewards import RewardContext, RewardResult, WeightedRewards
+from burnish.rollouts.episodes import EpisodeRunner
 from burnish.rollouts.multi_turn import MultiTurnRunner
-from burnish.rollouts.trajectory import (
-    NOT_SCORED,
-    Group,
-    SamplingJob,
-    SeededPrompts,
-    Trajectory,
-)
-from burnish.sampling import Request, Response, SamplingParams
+from burnish.rollouts.scheduler import Scheduler
+from burnish.rollouts.trajectory import NOT_SCORED, Group, SeededPrompts, Trajectory, flatten_groups
+from burnish.sampling import Job, Request, Response, SamplingParams
 from burnish.templates import ReplyParser
 from burnish.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
 class TrajectoryGenerator:
+    """Its coroutines run on `scheduler`."""
+
     parser: ReplyParser
     rewards: WeightedRewards
-    multi_turn: MultiTurnRunner | None = None
+    scheduler: Scheduler
+    multi_turn: EpisodeRunner | None = None
 
-    def scored_groups(
+    @classmethod
+    def of(
+        cls, recipe: Recipe | None, encoder: Encoder, rewards: WeightedRewards, max_length: int
+    ) -> "TrajectoryGenerator":
+        """Return one for a recipe's environment or agent, if it has either."""
+        scheduler = Scheduler(recipe.engine.resolved_lockstep if recipe else "auto")
+        runner: EpisodeRunner | None = None
+        if recipe and recipe.environment:
+            runner = MultiTurnRunner(recipe.environment, encoder, max_length, scheduler)
+        elif recipe and recipe.agent:
+            from burnish.rollouts.agents.runner import AgentRunner  # It imports a web server.
+
+            runner = AgentRunner(recipe.agent, encoder, max_length, scheduler, rewards.have_weight)
+        return cls(encoder.parser, rewards, scheduler, runner)
+
+    async def scored_groups(
         self, prompts: SeededPrompts, n: int, params: SamplingParams, context: RewardContext
-    ) -> SamplingJob[list[Group]]:
+    ) -> list[Group]:
         """Return `n` scored trajectories for each prompt."""
-        trajectories = yield from self.generate(prompts, n, params, context)
-        scored = list(self.score(trajectories, context))
-        return [scored[start : start + n] for start in range(0, len(scored), n)]
+        async with AsyncExitStack() as after_scoring:
+            flat = await self.generate(prompts, n, params, after_scoring)
+            groups = [flat[start : start + n] for start in range(0, len(flat), n)]
+            return await self.score_groups(groups, context)
 
-    def generate(
-        self, prompts: SeededPrompts, n: int, params: SamplingParams, context: RewardContext
-    ) -> SamplingJob[list[Trajectory]]:
+    async def generate(
+        self,
+        prompts: SeededPrompts,
+        n: int,
+        params: SamplingParams,
+        after_scoring: AsyncExitStack,
+        affinity: int | None = None,
+    ) -> list[Trajectory]:
+        """`affinity` is the first prompt's, where other batches run at the same time."""
         if self.multi_turn:
-            trajectories = yield from self.multi_turn.run(prompts, n, params, context.steps_done)
-            context.counts["environment_failures"] += sum(map(_failed, trajectories))
-            return trajectories
+            return await self.multi_turn.run(prompts, n, params, after_scoring, affinity or 0)
         requests = [
             Request(prompt.tokens, tuple(derive_seed(seed, i) for i in range(n)), prompt.images)
             for seed, prompt in prompts
         ]
-        groups = yield requests, params
+        groups = await self.scheduler.sample(Job(requests, params, affinity))
         return [
             self._single_turn(prompt, response)
             for (_, prompt), group in zip(prompts, groups, strict=True)
             for response in group
         ]
 
-    def score(
+    async def score_groups(self, groups: Sequence[Group], context: RewardContext) -> list[Group]:
+        scored = iter(await self.score(flatten_groups(groups), context))
+        return [[next(scored) for _ in group] for group in groups]
+
+    async def score(
+        self, trajectories: Sequence[Trajectory], context: RewardContext
+    ) -> list[Trajectory]:
+        """Rewards run on the trainer's thread, since they may use signals, or its device."""
+        if self.multi_turn:
+            self.multi_turn.account(trajectories, context)
+        return await self.scheduler.on_main_thread(lambda: [*self._score(trajectories, context)])
+
+    def opening(self, problem: Prompt) -> tuple[int, ...]:
+        """Return the tokens that the model first reads, as far as they are known beforehand."""
+        if isinstance(self.multi_turn, MultiTurnRunner):
+            return self.scheduler.run(self.multi_turn.opening(problem))
+        return problem.tokens
+
+    def close(self) -> None:
+        self.scheduler.cancel()
+        if self.multi_turn:
+            self.multi_turn.close()
+        self.scheduler.close()
+
+    def _score(
         self, trajectories: Sequence[Trajectory], context: RewardContext
     ) -> Iterator[Trajectory]:
         inputs = [trajectory.reward_input for trajectory in trajectories if not _failed(trajectory)]
@@ -65,7 +110,7 @@ class TrajectoryGenerator:
             extras = {
                 k: logged[index] for k, logged in context.extras.items() if index < len(logged)
             }
-            yield replace(trajectory, score=_plus(score, trajectory.env_reward), extras=extras)
+            yield replace(trajectory, score=_plus(score, trajectory.env_rewards), extras=extras)
 
     def _single_turn(self, prompt: Prompt, response: Response) -> Trajectory:
         reply = self.parser.parse_tokens(prompt.tokens, response.content_tokens, prompt.tools)
@@ -81,10 +126,11 @@ def _failed(trajectory: Trajectory) -> bool:
     return trajectory.finish_reason == "failure"
 
 
-def _plus(score: RewardResult, env_reward: float | None) -> RewardResult:
-    if env_reward is None:
+def _plus(score: RewardResult, own: Mapping[str, float] | None) -> RewardResult:
+    """Add the rewards that an environment or an agent gave."""
+    if own is None:
         return score
-    parts = {**score.parts, "environment": env_reward}
+    parts = score.parts | {f"own_{k}" if k in score.parts else k: v for k, v in own.items()}
     if score.gap == "failed":
         return RewardResult(None, parts, "failed")
-    return RewardResult((score.reward or 0.0) + env_reward, parts)
+    return RewardResult((score.reward or 0.0) + sum(own.values()), parts)

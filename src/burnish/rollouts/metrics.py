@@ -30,7 +30,7 @@ def rollout_metrics(rollout: Rollout, generator: RolloutGenerator) -> dict[str, 
         metrics |= {"tied_groups": int(tied.sum()), "tied_share": tied.double().mean().item()}
     for name in dict.fromkeys(name for t in kept for name in t.score.parts):
         metrics[f"reward_{name}"] = mean_or_nan(t.score.parts.get(name) for t in kept)
-    if recipe.environment:
+    if recipe.multi_turn:
         calls = (len(message.get("tool_calls", ())) for t in kept for message in t.messages)
         metrics["turns"] = fmean(len(t.turns) for t in kept)
         metrics["tool_calls"] = sum(calls) / len(kept)

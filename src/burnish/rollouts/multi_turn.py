@@ -1,168 +1,118 @@
-"""Run episodes in an environment. They take turns together, so that sampling stays batched."""
+"""Play episodes in an environment: the model replies, the environment answers, and so on."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import replace
 
-from burnish.batch import TokenSequence
+from burnish.config.environment import EnvironmentConfig
 from burnish.data import Encoder, Prompt
 from burnish.data.rows import BadRow
-from burnish.rewards import RewardInput
-from burnish.rewards.environments import EnvRunner
-from burnish.rollouts.history import TokenHistory
-from burnish.rollouts.trajectory import FinishReason, SamplingJob, SeededPrompts, Trajectory
+from burnish.rewards.environments import EnvEpisode, EnvRunner
+from burnish.rollouts.call_tree import CallPrompt
+from burnish.rollouts.episodes import EpisodeRunner, failed
+from burnish.rollouts.recorder import EpisodeLimits, EpisodeRecorder, LimitReached
+from burnish.rollouts.scheduler import Scheduler
+from burnish.rollouts.trajectory import FinishReason, Trajectory
 from burnish.sampling import Request, Response, SamplingParams
 from burnish.templates import ChatTemplateError
-from burnish.utils.calls import CallError, CallFailure
+from burnish.utils.calls import CallError
 from burnish.utils.errors import InputError
 from burnish.utils.seeds import derive_seed
 
 
-@dataclass
-class _EpisodeState:
-    problem: Prompt
-    seed: int
-    instance: Any = None
-    history: TokenHistory = None  # type: ignore[assignment]
-    """Only an episode whose reset failed has none."""
-    reward: float = 0.0
-    finish_reason: FinishReason | None = None
-    failure: CallFailure | None = None
-    stepped: bool = False
+class MultiTurnRunner(EpisodeRunner):
+    section = "environment"
 
-    def fail(self, failure: CallFailure) -> None:
-        self.finish_reason, self.failure = "failure", failure
+    def __init__(
+        self, settings: EnvironmentConfig, encoder: Encoder, max_length: int, scheduler: Scheduler
+    ) -> None:
+        limits = EpisodeLimits(settings.max_turns, int(settings.max_tokens), True, max_length)
+        super().__init__(encoder, limits, scheduler)
+        self.settings, self.environment = settings, EnvRunner(settings)
+        self.label, self.fingerprint = self.environment.label, self.environment.fingerprint
 
-
-class MultiTurnRunner:
-    def __init__(self, environment: EnvRunner, encoder: Encoder, max_length: int) -> None:
-        if encoder.template is None:
-            raise InputError("environment: turns need a chat template. Set model.chat_template.")
-        self.environment = environment
-        self._encoder, self._max_length = encoder, max_length
-        self._budget = int(environment.settings.max_tokens)
-
-    def opening(self, problem: Prompt) -> TokenSequence:
-        """Return what the model first reads. It raises if the environment cannot start."""
-        return self._reset_once(problem).sequence
-
-    def as_first_turn(self, trial: RewardInput) -> RewardInput:
-        """Return a made-up response as an episode's first turn. The environment never sees it."""
-        history, tokens = self._reset_once(trial.problem), trial.tokens
-        history.add_turn(Response(tokens, (0.0,) * len(tokens), "length", 0))
-        return history.trajectory("length", None, self._budget).reward_input
-
-    def run(
-        self, prompts: SeededPrompts, n: int, params: SamplingParams, steps_done: int = 0
-    ) -> SamplingJob[list[Trajectory]]:
-        episodes = self._reset(prompts, n)
-        resets = [episode.failure for episode in episodes]
+    async def play(
+        self, recorder: EpisodeRecorder, group_seed: int, after_scoring: AsyncExitStack
+    ) -> Trajectory:
         try:
-            for turn in range(self.environment.settings.max_turns):
-                if running := [episode for episode in episodes if not episode.finish_reason]:
-                    for limit, batch in self._by_limit(running, params.max_new_tokens):
-                        yield from self._generate(
-                            batch, turn, replace(params, max_new_tokens=limit)
-                        )
-                    self._step([e for e in running if not e.finish_reason], turn, params)
-        finally:
-            self.environment.release([episode.instance for episode in episodes])
-        steps = [episode.failure for episode in episodes if episode.stepped]
-        self.environment.account(resets, steps, at_start=steps_done == 0)
-        return [self._trajectory(episode) for episode in episodes]
+            episode = await self._open(recorder, group_seed)
+            # Rewards may read the user's object, so it stays open for them.
+            async with AsyncExitStack() as at_end:
+                closing = at_end if episode.instance is None else after_scoring
+                closing.push_async_callback(episode.close)
+                return await self._take_turns(recorder, episode)
+        except CallError as error:
+            return failed(recorder, str(error))
 
-    def _trajectory(self, episode: _EpisodeState) -> Trajectory:
-        if episode.history is None:
-            return Trajectory(episode.problem, (), (), "", "failure")
-        reward = episode.reward if self.environment.settings.may_score else None
-        return episode.history.trajectory(episode.finish_reason or "turns", reward, self._budget)
+    async def opening(self, problem: Prompt) -> tuple[int, ...]:
+        """Return what the model first reads. It raises if the environment cannot start."""
+        recorder = EpisodeRecorder(self.encoder, problem, 0, SamplingParams(1), self.limits, _never)
+        try:
+            episode = await self._open(recorder, 0)
+            await episode.close()
+            return self._first_prompt(recorder, episode).tokens
+        except CallError as error:
+            raise InputError(self.explain(str(error))) from None
 
-    def _reset_once(self, problem: Prompt) -> TokenHistory:
-        (episode,) = self._reset([(0, problem)], 1)
-        self.environment.release([episode.instance])
-        if episode.failure:
-            raise InputError(self.environment.explain(episode.failure))
-        return episode.history
+    def close(self) -> None:
+        self.environment.close()
 
-    def _reset(self, prompts: SeededPrompts, n: int) -> list[_EpisodeState]:
-        episodes = [_EpisodeState(p, derive_seed(seed, i)) for seed, p in prompts for i in range(n)]
-        resets = self.environment.reset([start for start in prompts for _ in range(n)])
-        for episode, reset in zip(episodes, resets, strict=True):
-            if isinstance(reset, CallFailure):
-                episode.fail(reset)
-                continue
-            episode.instance, messages, tools = reset
-            if tools and (cause := self._encoder.parser.tool_call_error):
-                raise InputError(
-                    f"environment: it has tools, but {cause}. Set model.chat_template to one that "
-                    "writes them, such as chatml."
-                )
+    async def _open(self, recorder: EpisodeRecorder, seed: int) -> EnvEpisode:
+        return await self.environment.open(seed, recorder.problem, self.scheduler.on_main_thread)
+
+    def _first_prompt(self, recorder: EpisodeRecorder, episode: EnvEpisode) -> CallPrompt:
+        if episode.tools and (cause := self.encoder.parser.tool_call_error):
+            raise InputError(
+                f"environment: it has tools, but {cause}. Set model.chat_template to one that "
+                "writes them, such as chatml."
+            )
+        try:
+            prompt = recorder.chat_prompt(episode.messages, episode.tools, episode.images)
+            if len(prompt.tokens) >= recorder.max_length:
+                raise BadRow("it leaves no room for a reply within train.max_length")
+        except (BadRow, ChatTemplateError) as cause:
+            raise CallError(f"opened a chat that cannot be used: {cause}") from None
+        return prompt
+
+    async def _take_turns(self, recorder: EpisodeRecorder, episode: EnvEpisode) -> Trajectory:
+        prompt, images = self._first_prompt(recorder, episode), episode.images
+        chat, opening = [*prompt.chat], len(prompt.chat)
+        rewards: Counter[str] = Counter()
+        ending: FinishReason = "turns"
+        for turn in range(self.limits.calls):
             try:
-                episode.history = TokenHistory(
-                    self._encoder, episode.problem, messages, tools, self._max_length
-                )
-                if self._tokens_left(episode) < 1:
-                    raise BadRow("it leaves no room for a reply within train.max_length")
-            except (BadRow, ChatTemplateError) as cause:
-                episode.fail(CallFailure(CallError(f"opened a chat that cannot be used: {cause}")))
-        return episodes
-
-    def _by_limit(
-        self, episodes: Sequence[_EpisodeState], most: int
-    ) -> Iterator[tuple[int, list[_EpisodeState]]]:
-        """Episodes share a higher limit than they need, unless it could overrun the context."""
-        while episodes:
-            limit = min(most, max(map(self._tokens_left, episodes)))
-            fitting = [episode for episode in episodes if self._context_left(episode) >= limit]
-            episodes = [episode for episode in episodes if self._context_left(episode) < limit]
-            yield limit, fitting
-
-    def _generate(
-        self, episodes: Sequence[_EpisodeState], turn: int, params: SamplingParams
-    ) -> SamplingJob[None]:
-        requests = [
-            Request(prompt.tokens, tuple(derive_seed(e.seed, turn) for e in alike), prompt.images)
-            for prompt, alike in groupby(episodes, key=lambda episode: episode.history.sequence)
-        ]
-        groups = yield requests, params
-        for episode, response in zip(episodes, (r for g in groups for r in g), strict=True):
-            episode.history.add_turn(response := _truncate(response, self._tokens_left(episode)))
-            episode.finish_reason = "length" if response.stop_reason == "length" else None
-
-    def _step(self, episodes: Sequence[_EpisodeState], turn: int, params: SamplingParams) -> None:
-        replies = [(episode.instance, episode.history.messages[-1]) for episode in episodes]
-        for episode, step in zip(episodes, self.environment.step(replies), strict=True):
-            episode.stepped = True
-            if isinstance(step, CallFailure):
-                episode.fail(step)
-                continue
-            episode.reward += step.reward
+                _, limit = recorder.start_call(prompt)
+            except LimitReached as reached:
+                ending = reached.reason
+                break
+            request = Request(prompt.tokens, (derive_seed(recorder.seed, turn),), prompt.images)
+            response = await recorder.sample(request, limit)
+            recorder.record(prompt, response, reply := recorder.parse(prompt, response))
+            chat.append(reply.message)
+            if response.stop_reason == "length":
+                ending = "length"
+                break
+            step = await episode.step(reply.message)
+            rewards.update(step.rewards)
             if step.done:
-                episode.finish_reason = "stop"
-            elif turn + 1 < self.environment.settings.max_turns:
+                ending = "stop"
+                break
+            if turn + 1 < self.limits.calls:
+                chat, images = [*chat, *step.messages], (*images, *step.images)
                 try:
-                    episode.history.add_observation(step.messages, params.stop_ids)
-                    episode.finish_reason = "length" if self._tokens_left(episode) < 1 else None
+                    prompt = recorder.chat_prompt([*chat], episode.tools, images)
                 except (BadRow, ChatTemplateError) as cause:
-                    reason = f"continued a chat that cannot be used: {cause}"
-                    episode.fail(CallFailure(CallError(reason)))
+                    raise CallError(f"continued a chat that cannot be used: {cause}") from None
+        rewards.update(await episode.finish())
+        trajectory = recorder.trajectory(ending)
+        assert trajectory.env_context is not None
+        return replace(
+            trajectory,
+            messages=chat[opening:],
+            env_rewards=dict(rewards) or None,
+            env_context=replace(trajectory.env_context, instance=episode.instance),
+        )
 
-    def _tokens_left(self, episode: _EpisodeState) -> int:
-        return min(self._budget - episode.history.added, self._context_left(episode))
 
-    def _context_left(self, episode: _EpisodeState) -> int:
-        return self._max_length - len(episode.history.sequence.tokens)
-
-
-def _truncate(response: Response, limit: int) -> Response:
-    """A longer response begins with the one that a lower limit would have given."""
-    if (length := len(response.tokens)) <= limit:
-        return response
-    return replace(
-        response,
-        tokens=response.tokens[:limit],
-        logprobs=response.logprobs[:limit],
-        stop_reason="length",
-        entropy=response.entropy and response.entropy * limit / length,
-    )
+async def _never(request: Request, params: SamplingParams) -> Response:
+    raise AssertionError("an opening needs no reply")

@@ -1,17 +1,15 @@
 """Hand each step its rollout, which was sampled `engine.lag` steps earlier.
 
-Rewards, environments and the trainer all stay on the caller's thread. With servers, training
-overlaps with the first requests of the newest rollout.
+Rewards stay on the caller's thread. With servers, training overlaps with the newest rollout.
 """
 
 import logging
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from burnish.rewards import RewardContext
 from burnish.rollouts.rollout import NoSignal, Rollout, RolloutGenerator
 from burnish.rollouts.stored import read_rollouts, write_rollouts
 from burnish.storage.checkpoints import PENDING_FOLDER
@@ -87,32 +85,23 @@ class RolloutQueue:
     def _generate(
         self, step: int, cursor: int, timer: Timer, weights: tuple[Path, int] | None = None
     ) -> Generator[None]:
-        """Add the next rollout to the queue. It pauses whenever the engine has been sent requests.
+        """Add the next rollout to the queue. It pauses once, when the rollout has been started.
 
         The queue's first rollout is for `step`, and starts at `cursor`.
         """
         step, cursor = step + len(self._queue), cursor + sum(queued.rows for queued in self._queue)
-        rollout = Rollout(
-            step=step,
-            cursor=cursor,
-            rows=self._generator.groups_wanted(cursor),
-            weight_version=weights[1] if weights else self._trainer.weight_version,
-            context=RewardContext(step - 1, self._steps),
-        )
+        generator, scheduler = self._generator, self._generator.trajectories.scheduler
+        version = weights[1] if weights else self._trainer.weight_version
+        rollout = generator.new_rollout(step, cursor, version, self._steps)
         try:
             with (
                 timer.timing("sampling"),
-                self._sampler.submitting(self._generator.params, weights) as submit,
-                closing(self._generator.generate(rollout)) as job,
-                suppress(StopIteration),
+                self._sampler.serving(generator.params, weights) as session,
+                scheduler.serving(session),
             ):
-                responses: Any = None
-                while True:
-                    with timer.timing("rewards"):
-                        requests = job.send(responses)
-                    wait = submit(*requests)
-                    yield
-                    responses = wait()
+                started = scheduler.start(generator.generate(rollout))
+                yield
+                scheduler.result(started, timer)
         except NoSignal as error:
             self._no_signal = error
             return

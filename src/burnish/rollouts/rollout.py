@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from burnish.losses.advantages import has_signal
 from burnish.losses.reward_shaping import overlong_penalties
 from burnish.rewards import RewardContext
 from burnish.rollouts.generator import TrajectoryGenerator
-from burnish.rollouts.trajectory import Group, SamplingJob, Trajectory
+from burnish.rollouts.trajectory import Group, Trajectory, flatten_groups
 from burnish.sampling import SamplingParams
 from burnish.utils.errors import ServiceUnavailable, TrainingError
 from burnish.utils.seeds import derive_seed
@@ -43,6 +44,12 @@ class Rollout:
     sampled: list[Group] = field(default_factory=list)
     """Those groups, and the ones that dynamic sampling dropped."""
 
+    def staleness(self, version: int) -> dict[str, float]:
+        """Return by how many updates its oldest token, and its average one, trail these weights."""
+        turns = [turn for trajectory in flatten_groups(self.groups) for turn in trajectory.turns]
+        ages = [version - old for turn in turns for old in turn.weight_versions] or [0]
+        return {"stale_updates": max(ages), "mean_stale_updates": fmean(ages)}
+
     def table(self, value: Callable[[Trajectory], object]) -> Tensor:
         """Return a value of each trajectory, as [groups, samples]."""
         return torch.tensor([[value(trajectory) for trajectory in group] for group in self.groups])
@@ -50,6 +57,10 @@ class Rollout:
     @cached_property
     def lengths(self) -> Tensor:
         return self.table(lambda trajectory: len(trajectory.tokens))
+
+
+GroupSource = Callable[[Rollout, int, int], Awaitable[list[Group]]]
+"""Given how many groups a rollout has taken and how many more it needs, this returns them."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +77,14 @@ class RolloutGenerator:
     @property
     def response_limit(self) -> int:
         """The most tokens that may follow a prompt."""
-        environment = self.recipe.environment
-        return int(environment.max_tokens) if environment else self.params.max_new_tokens
+        multi_turn = self.recipe.multi_turn
+        return int(multi_turn.max_tokens) if multi_turn else self.params.max_new_tokens
 
     @cached_property
     def added_to_prompts(self) -> int:
         """The tokens that an environment's tools and opening add, going by the first prompt."""
-        first, multi_turn = self.prompts[0], self.trajectories.multi_turn
-        return (
-            max(0, len(multi_turn.opening(first).tokens) - len(first.tokens)) if multi_turn else 0
-        )
+        first = self.prompts[0]
+        return max(0, len(self.trajectories.opening(first)) - len(first.tokens))
 
     def groups_wanted(self, cursor: int) -> int:
         dynamic = self.method.dynamic_sampling
@@ -84,19 +93,24 @@ class RolloutGenerator:
     def prompt_at(self, cursor: int) -> Prompt:
         return self.prompts[self.order[cursor]]
 
-    def generate(self, rollout: Rollout) -> SamplingJob[None]:
+    def seeded_prompt(self, step: int, cursor: int) -> tuple[int, Prompt]:
+        return derive_seed(self.recipe.train.seed, step, cursor), self.prompt_at(cursor)
+
+    def new_rollout(self, step: int, cursor: int, weight_version: int, steps: int) -> Rollout:
+        context = RewardContext(step - 1, steps)
+        return Rollout(step, cursor, self.groups_wanted(cursor), weight_version, context)
+
+    async def generate(self, rollout: Rollout, source: GroupSource | None = None) -> None:
         """Fill in the rollout. It takes one row from the data for each group that it samples."""
-        wanted = self.groups_wanted(rollout.cursor)
-        groups = sampled = yield from self._sample_groups(rollout, 0, wanted)
+        wanted, source = self.groups_wanted(rollout.cursor), source or self._sample_groups
+        groups = sampled = await source(rollout, 0, wanted)
         if self.method.dynamic_sampling:
             for _ in range(self.method.max_rounds - 1):
                 if (found := len(_with_signal(sampled))) >= wanted:
                     break
                 # As many as should fill the batch, at the rate at which groups have had signal.
                 needed = math.ceil((wanted - found) * len(sampled) / found) if found else wanted
-                sampled += yield from self._sample_groups(
-                    rollout, len(sampled), min(needed, wanted)
-                )
+                sampled += await source(rollout, len(sampled), min(needed, wanted))
             groups = _with_signal(sampled)[:wanted]
             self._report_shortfall(rollout.step, groups, sampled, wanted)
         rollout.groups, rollout.sampled, rollout.rows = groups, sampled, len(sampled)
@@ -116,14 +130,10 @@ class RolloutGenerator:
         failed = rollout.table(lambda trajectory: trajectory.finish_reason == "failure")
         return penalties.masked_fill(failed, math.nan)
 
-    def _sample_groups(self, rollout: Rollout, start: int, count: int) -> SamplingJob[list[Group]]:
-        seed, first = self.recipe.train.seed, rollout.cursor + start
-        prompts = [
-            (derive_seed(seed, rollout.step, cursor), self.prompt_at(cursor))
-            for cursor in range(first, first + count)
-        ]
-        n = self.method.group_size
-        return self.trajectories.scored_groups(prompts, n, self.params, rollout.context)
+    async def _sample_groups(self, rollout: Rollout, taken: int, count: int) -> list[Group]:
+        first, n = rollout.cursor + taken, self.method.group_size
+        prompts = [self.seeded_prompt(rollout.step, first + index) for index in range(count)]
+        return await self.trajectories.scored_groups(prompts, n, self.params, rollout.context)
 
     def _report_shortfall(
         self, step: int, groups: Sequence[Group], sampled: Sequence[Group], wanted: int

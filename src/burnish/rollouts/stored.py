@@ -19,8 +19,9 @@ from burnish.utils.errors import check_format
 FORMAT_VERSION = 1
 _ROLLOUT_FIELDS = ("step", "cursor", "rows", "weight_version")
 # The stored name of each plain field of a trajectory. What only rewards read is left out.
-_STORED_NAMES = {"finish_reason": "ending", "env_reward": "reward"} | {
-    name: name for name in ("text", "messages", "added", "limit")
+_STORED_NAMES = {"finish_reason": "ending"} | {
+    name: name
+    for name in ("text", "opening", "tools", "messages", "branches", "failure", "added", "limit")
 }
 
 
@@ -87,7 +88,7 @@ def _load_trajectory(stored: Mapping[str, Any], problem: Prompt) -> Trajectory:
     def image(fields: Mapping[str, Any]) -> Image:
         return Image(**{**fields, "path": paths.get(fields["digest"], fields["path"])})
 
-    score = stored["score"]
+    score, transcript = stored["score"], stored["transcript"]
     return Trajectory(
         problem=problem,
         sequences=tuple(
@@ -99,11 +100,12 @@ def _load_trajectory(stored: Mapping[str, Any], problem: Prompt) -> Trajectory:
             )
             for s in stored["sequences"]
         ),
-        turns=[
-            Response(**t | {"tokens": tuple(t["tokens"]), "logprobs": tuple(t["logprobs"])})
-            for t in stored["turns"]
-        ],
+        turns=[Response(**{k: _as_tuples(v) for k, v in t.items()}) for t in stored["turns"]],
         score=RewardResult(score["reward"], score["parts"], score["gap"]),
         extras=stored["extras"],
-        **{name: stored["transcript"][key] for name, key in _STORED_NAMES.items()},
+        **{name: transcript[key] for name, key in _STORED_NAMES.items() if key in transcript},
     )
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -1,22 +1,16 @@
 """What the model did with one prompt, and how that was scored."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from itertools import compress
+from typing import Any, Literal
 
 from burnish.batch import Episode, TokenSequence
 from burnish.data import Prompt
 from burnish.rewards import EnvContext, RewardInput, RewardResult
-from burnish.sampling import Request, Response, SamplingParams
+from burnish.sampling import Response
 from burnish.templates import Message, ParsedReply
 
-T = TypeVar("T")
-SamplingJob = Generator[tuple[Sequence[Request], SamplingParams], list[list[Response]], T]
-"""Work that yields requests whenever it needs the engine, and is sent their responses.
-
-Its caller does the sampling, and so can train while servers work on the requests.
-"""
 SeededPrompts = Sequence[tuple[int, Prompt]]
 """Prompts, each with the seed of its group."""
 FinishReason = Literal["stop", "length", "turns", "failure"]
@@ -27,19 +21,25 @@ NOT_SCORED = RewardResult(None, {}, "failed")
 class Trajectory:
     problem: Prompt
     sequences: tuple[TokenSequence, ...]
-    """Their targets are the tokens of `turns`, as they were sampled."""
+    """Their targets are the tokens of `turns` that no constraint forced, in that order."""
     turns: Sequence[Response]
     text: str
     """The last reply."""
     finish_reason: FinishReason
     reply: ParsedReply | None = None
     """The last reply in its parts. Only rewards read it, so it is not stored."""
+    opening: Sequence[Message] = ()
+    """What the model first read. The fields down to `limit` come from an environment or agent."""
+    tools: list[dict[str, Any]] | None = None
     messages: Sequence[Message] = ()
-    """The messages after the opening. This field and the next four come from an environment."""
-    env_reward: float | None = None
+    """The messages after the opening, in the conversation of the last call."""
+    branches: Sequence[Sequence[Message]] = ()
+    """An agent's other conversations, each whole."""
+    failure: str | None = None
+    env_rewards: Mapping[str, float] | None = None
     env_context: EnvContext | None = None
     added: int = 0
-    """The number of tokens after the opening, with the environment's."""
+    """The tokens that count against `limit`, which in an environment include its own."""
     limit: int | None = None
     """The most tokens that may be added."""
     score: RewardResult = NOT_SCORED
@@ -66,10 +66,11 @@ class Trajectory:
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return tuple(token for turn in self.turns for token in turn.tokens)
+        """The tokens that are trained."""
+        return tuple(token for turn in self.turns for token in compress(turn.tokens, turn.trained))
 
     def episode(self, temperature: float | None = None) -> Episode:
-        logprobs = [logprob for turn in self.turns for logprob in turn.logprobs]
+        logprobs = [logprob for turn in self.turns for logprob in compress(turn.logprobs, turn.trained)]
         episode = Episode.from_sequences(self.sequences, sampler_logprob=logprobs)
         episode.temperature = temperature
         return episode
@@ -80,15 +81,3 @@ Group = list[Trajectory]
 
 def flatten_groups(groups: Sequence[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group]
-
-
-def run_job(job: SamplingJob[T], sample: Callable[..., list[list[Response]]]) -> T:
-    """Answer each of the job's requests with `sample`, and return its result."""
-    with closing(job):
-        try:
-            requests = next(job)
-            while True:
-                requests = job.send(sample(*requests))
-        except StopIteration as end:
-            result: T = end.value
-    return result

@@ -42,7 +42,7 @@ from burnish.utils.errors import (
 log = logging.getLogger(__name__)
 
 _NEW_RUN = "To go on with changes, give that checkpoint as model.name, with another output."
-_MENDED = f"If you change the reward or the environment, add {ACCEPT_FLAG} to resume from there."
+_MENDED = f"If you change the reward, environment or agent, add {ACCEPT_FLAG} to resume from there."
 
 
 @dataclass(frozen=True)

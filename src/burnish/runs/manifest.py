@@ -207,8 +207,8 @@ def _changed_inputs(
             yield f"reward.{index}", f"reward: the contents of {reward_identity(spec)} changed"
     for key, stored in earlier.get("companions", {}).items():
         if not is_unchanged(stored, now["companions"].get(key, "")):
-            # An environment may score, so its code counts as a reward's.
+            # An environment or an agent may score, so its code counts as a reward's.
             yield (
-                "reward.environment" if key == "environment" else key,
+                f"reward.{key}" if key in ("environment", "agent") else key,
                 f"{key}: what it names changed",
             )

@@ -41,10 +41,10 @@ def evaluate_tasks(plan: Plan, sampler: Sampler, folder: RunDir, step: int) -> d
             tasks={},
             folder=results,
         )
-        with sampler.serving() as sample:
+        with sampler.serving() as session:
             for task in plan.tasks:
                 name, slug = task.config.name, task.config.slug
-                runner = TaskRunner(task, sample, _SLOTS, seed, step, plan.steps)
+                runner = TaskRunner(task, session, _SLOTS, seed, step, plan.steps)
                 evaluation.tasks[name] = scores = runner.run(results / slug)
                 log.info("%s at step %d: %s", name, step, scores.describe_headline())
                 metrics |= {f"{slug}_{key}": value for key, value in scores.as_metrics().items()}

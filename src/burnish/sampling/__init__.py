@@ -2,15 +2,18 @@
 
 from burnish.sampling.local.adapters import Adapter
 from burnish.sampling.local.engine import Generation, LocalEngine
-from burnish.sampling.protocol import Engine, Request, Response, Sample, SamplingParams
+from burnish.sampling.protocol import Request, Response, Sample, SamplingParams
+from burnish.sampling.session import Engine, Job, Session
 
 __all__ = [
     "Adapter",
     "Engine",
     "Generation",
+    "Job",
     "LocalEngine",
     "Request",
     "Response",
     "Sample",
     "SamplingParams",
+    "Session",
 ]

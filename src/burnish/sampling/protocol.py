@@ -2,9 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from typing import Literal, Protocol, Self
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 from burnish.batch import Image
 from burnish.batch.episode import Routing
@@ -34,6 +33,8 @@ class Request:
     prompt: tuple[int, ...]
     seeds: tuple[int, ...]
     images: tuple[Image, ...] = ()
+    allowed: tuple[int, ...] | None = None
+    """If given, tokens are drawn only from these ids."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,14 @@ class Response:
     logprobs: tuple[float, ...]
     stop_reason: Literal["stop", "length"]
     weight_version: int
+    """The version of the weights that gave its first token."""
     entropy: float | None = None
     routing: Routing | None = field(default=None, compare=False, repr=False)
     """It covers the prompt, and all sampled tokens but the last."""
+    later_versions: tuple[tuple[int, int], ...] = ()
+    """Each position at which newer weights took over, with their version."""
+    forced: tuple[int, ...] = ()
+    """The positions of the tokens that a constraint chose, which are not trained."""
 
     @classmethod
     def of(
@@ -65,18 +71,37 @@ class Response:
         """The tokens without the stop token."""
         return self.tokens[:-1] if self.stop_reason == "stop" else self.tokens
 
+    def followed_by(self, rest: "Response") -> "Response":
+        """Return this response, continued by one whose prompt ends with it."""
+        start, version = len(self.tokens), self.weight_versions[-1]
+        later = ((0, rest.weight_version),) * (rest.weight_version != version) + rest.later_versions
+        known = self.entropy is not None and rest.entropy is not None
+        return replace(
+            rest,
+            tokens=self.tokens + rest.tokens,
+            logprobs=self.logprobs + rest.logprobs,
+            weight_version=self.weight_version,
+            entropy=(self.entropy or 0) + (rest.entropy or 0) if known else None,
+            later_versions=self.later_versions + tuple((start + i, v) for i, v in later),
+            forced=self.forced + tuple(start + i for i in rest.forced),
+        )
+
+    @property
+    def weight_versions(self) -> list[int]:
+        """The version of the weights that gave each token."""
+        versions = [self.weight_version] * len(self.tokens)
+        for start, version in self.later_versions:
+            versions[start:] = [version] * (len(versions) - start)
+        return versions
+
+    @property
+    def trained(self) -> list[bool]:
+        """Whether each token is the policy's own choice."""
+        forced = set(self.forced)
+        return [position not in forced for position in range(len(self.tokens))]
+
 
 Sample = Callable[[Sequence[Request], SamplingParams], list[list[Response]]]
-
-
-class Engine(Protocol):
-    def serving(
-        self, weight_version: int, keep_cache: bool = False
-    ) -> AbstractContextManager[Sample]:
-        """Return a context that samples from the policy's weights as they are on entry."""
-
-    def clear(self) -> None:
-        """Free a KV cache that was kept."""
 
 
 def continued_prompt(prompt: tuple[int, ...], earlier: Sequence[tuple[int, ...]]) -> int | None:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -17,10 +16,10 @@ from burnish.config.recipe import offload_conflicts
 from burnish.config.schema import DEFAULT_NEW_TOKENS, SamplingConfig
 from burnish.data import Encoder
 from burnish.models.runtime import without_progress_bars
-from burnish.sampling import Engine, LocalEngine, Request, Response, Sample, SamplingParams
+from burnish.sampling import Engine, LocalEngine, Request, Response, SamplingParams, Session
 from burnish.sampling.protocol import continued_prompt
 from burnish.sampling.remote.checks import EngineSpec
-from burnish.sampling.remote.engine import RemoteEngine, Submit
+from burnish.sampling.remote.engine import RemoteEngine
 from burnish.templates import Message
 from burnish.trainer.config import MAX_SLOTS, TrainerConfig
 from burnish.trainer.routing_replay import routing_key
@@ -82,47 +81,39 @@ class Sampler:
             Request(ids, tuple(derive_seed(seed, index, sample) for sample in range(n)), images)
             for index, (ids, images) in enumerate(encoded)
         ]
-        with (
-            without_progress_bars(),
-            self.submitting(params, None, self._keeps_cache(requests)) as submit,
-        ):
-            groups = submit(requests, params)()
+        keep_cache = self._keeps_cache(requests)
+        with without_progress_bars(), self.serving(params, keep_cache=keep_cache) as sample:
+            groups = sample(requests, params)
         return [
             [self._decode(request, response, params, tools) for response in group]
             for request, group in zip(requests, groups, strict=True)
         ]
 
     @contextmanager
-    def submitting(
+    def serving(
         self,
         params: SamplingParams | None = None,
         weights: tuple[Path, int] | None = None,
         keep_cache: bool = False,
-    ) -> Iterator[Submit]:
-        """Yield a function that starts requests, and returns one that waits for their responses.
+    ) -> Iterator[Session]:
+        """Prepare the weights once, and yield a session that samples from them.
 
         Servers are checked for `params`, and get `weights` in place of the trainer's if given.
         """
         version = self._worker.optimizer.steps
         if isinstance(self._engine, RemoteEngine):
-            with self._engine.submitting(version, params, weights) as submit:
-                yield submit
+            with self._engine.serving(version, params, weights) as session:
+                yield session
             return
         parallel = self._worker.config.parallel
         parts = parallel.offload_while_sampling
         if parts:
             self._worker.on_every_rank(Worker.onload_weights)
-        with self._engine.serving(version, keep_cache) as sample:
+        with self._engine.serving(version, keep_cache) as session:
             # Unless the weights are sharded, the engine reads the trainer's own.
             if parts and (parallel.shards_params or "weights" not in parts):
                 self._worker.on_every_rank(Worker.offload)
-            yield lambda requests, params: partial(sample, requests, params)
-
-    @contextmanager
-    def serving(self) -> Iterator[Sample]:
-        """Yield a function from requests to responses, for which the weights are prepared once."""
-        with self.submitting() as submit:
-            yield lambda requests, params: submit(requests, params)()
+            yield session
 
     def _keeps_cache(self, requests: Sequence[Request]) -> bool:
         """Let only a later turn reuse the last call's cache, so that other calls repeat exactly.
@@ -185,8 +176,8 @@ def check_engine(
     engine = validate(EngineConfig, settings, "engine")
     if config.model.value_head:
         raise InputError("This model has a value head, so it writes no text.")
-    if engine.lag:
-        raise InputError("engine.lag is for recipes. In a loop, keep a rollout for a later step.")
+    for name in engine.changed("lag", "max_staleness", "lockstep"):
+        raise InputError(f"engine.{name} is for recipes. A loop decides itself when it samples.")
     if conflict := next(offload_conflicts(config.parallel, engine), None):
         raise InputError(f"{conflict}.")
     if not engine.is_server:

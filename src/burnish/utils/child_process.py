@@ -109,7 +109,7 @@ class ChildProcess:
         if not self._has_result.is_set():
             self.end()  # The result may still be on its way.
         if not self._has_result.is_set():
-            raise ChildCrashed(self._describe_exit())
+            raise ChildCrashed(self.describe_exit())
         value, error = self._outcome
         if error:
             raise error
@@ -133,7 +133,7 @@ class ChildProcess:
         self._relay.join(_DRAIN_SECONDS)
         self._connection.close()
 
-    def _describe_exit(self) -> str:
+    def describe_exit(self) -> str:
         status = self._process.returncode
         if status is None or status == -signal.SIGKILL:
             return "It was killed, perhaps for want of memory."

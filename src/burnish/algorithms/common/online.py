@@ -11,12 +11,12 @@ from burnish.config.methods import RlConfig
 from burnish.data import Encoder
 from burnish.evaluation.validation import validation_metrics, with_eval_seeds
 from burnish.rewards import RewardContext
-from burnish.rewards.environments import EnvRunner
+from burnish.rollouts.asynchronous import AsyncRolloutQueue
 from burnish.rollouts.generator import TrajectoryGenerator
 from burnish.rollouts.multi_turn import MultiTurnRunner
 from burnish.rollouts.queue import RolloutQueue
 from burnish.rollouts.rollout import RolloutGenerator
-from burnish.rollouts.trajectory import Group, run_job
+from burnish.rollouts.trajectory import Group
 from burnish.sampling import SamplingParams
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.trainer import Sampler
@@ -30,16 +30,15 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
     def __init__(self, run: RunSpec) -> None:
         super().__init__(run)
         recipe, encoder = run.recipe, Encoder.of(run.model, run.recipe.data.system_prompt)
-        multi_turn = None
-        if recipe.environment:
-            run.closing.callback((environment := EnvRunner(recipe.environment)).close)
-            multi_turn = MultiTurnRunner(environment, encoder, int(recipe.train.max_length))
-            self.fingerprints["environment"] = environment.fingerprint
+        trajectories = TrajectoryGenerator.of(recipe, encoder, run.rewards, int(recipe.train.max_length))
+        run.closing.callback(trajectories.close)
+        if multi_turn := trajectories.multi_turn:
+            self.fingerprints[multi_turn.section] = multi_turn.fingerprint
         params = SamplingParams(**recipe.sampling.model_dump(), stop_ids=run.model.tokens.stop_ids)
         self.rollouts = RolloutGenerator(
             recipe=recipe,
             method=self.method,
-            trajectories=TrajectoryGenerator(encoder.parser, run.rewards, multi_turn),
+            trajectories=trajectories,
             params=params,
             prompts=run.data["train"],
             order=run.order,
@@ -53,8 +52,9 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
 
     @property
     def longest_episode(self) -> int:
-        longest = self.longest_row + self.rollouts.response_limit
-        return min(longest, int(self.run.recipe.train.max_length))
+        """An agent writes its own prompts, which may be of any length."""
+        longest, limit = self.longest_row + self.rollouts.response_limit, self.run.recipe.train.max_length
+        return int(limit) if self.run.recipe.agent else min(longest, int(limit))
 
     @property
     def longest_sequence(self) -> int:
@@ -67,7 +67,8 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
         self.sampler = self.trainer.sampler(
             replace(self.servers, config=engine) if self.servers else engine
         )
-        self.queue = RolloutQueue(self.rollouts, self.trainer, self.sampler, self.run.steps)
+        queue = AsyncRolloutQueue if self.run.recipe.engine.max_staleness else RolloutQueue
+        self.queue: AsyncRolloutQueue | RolloutQueue = queue(self.rollouts, self.trainer, self.sampler, self.run.steps)
         if context.checkpoint:
             self.queue.load(context.checkpoint.path, context.checkpoint.state)
 
@@ -84,9 +85,10 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
             params = replace(params, temperature=settings.temperature)
         prompts = with_eval_seeds(run.data[split], run.recipe.train.seed)
         context = RewardContext(step, run.steps)
-        job = self.rollouts.trajectories.scored_groups(prompts, settings.samples, params, context)
-        with self.idle_sampler().serving() as sample:
-            groups = run_job(job, sample)
+        generator = self.rollouts.trajectories
+        with self.idle_sampler().serving() as session:
+            work = generator.scored_groups(prompts, settings.samples, params, context)
+            groups = generator.scheduler.run(work, session)
         overlong = run.splits.overlong(split, len(groups))
         metrics = validation_metrics(groups, run.rewards.grader, overlong) | context.counts
         return metrics | (self.on_policy_metrics(groups) if params == self.rollouts.params else {})
@@ -112,7 +114,13 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
                 "which biases the gradient."
             )
         yield from self.servers.warnings() if self.servers else ()
-        if engine.lag and (not self.servers or self.servers.sleeps):
+        overlaps, runner = self.servers and not self.servers.sleeps, self.rollouts.trajectories.multi_turn
+        if engine.samples_ahead and isinstance(runner, MultiTurnRunner) and runner.environment.uses_main_thread:
+            yield (
+                f"{engine.samples_ahead}: the environment runs on the main thread, so episodes stand "
+                "still during training. If its code is safe in threads, raise environment.concurrency."
+            )
+        if engine.lag and not overlaps:
             why = "servers that sleep cannot" if self.servers else "the local engine cannot"
             yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
 
@@ -126,7 +134,7 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
             folder=Path(recipe.output).expanduser(),
             longest=longest,
             # An environment may open some episodes with more than it adds to the first.
-            context=int(recipe.train.max_length) if recipe.environment else longest,
+            context=int(recipe.train.max_length) if recipe.multi_turn else longest,
             per_node=run.per_node,
             params=self.rollouts.params,
         )

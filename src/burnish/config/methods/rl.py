@@ -148,12 +148,12 @@ class RlConfig(MethodConfig):
 
     def learns_from_rewards(self, recipe: Sections) -> bool:
         weighted = any(RewardConfig.of(item).weight for item in recipe.reward)
-        return weighted or bool(recipe.environment and recipe.environment.may_score)
+        return weighted or bool(recipe.multi_turn and recipe.multi_turn.may_score)
 
     def importance_with(self, engine: EngineConfig) -> str:
         if self.importance != "auto":
             return self.importance
-        return "token" if engine.is_server or engine.lag else "none"
+        return "token" if engine.is_server or engine.samples_ahead else "none"
 
     def buffer_tokens(self, limit: int) -> int:
         return max(1, limit // 5) if self.overlong_buffer == "auto" else self.overlong_buffer

@@ -40,6 +40,9 @@ def _response_lengths(recipe: Recipe, method: RlConfig, length: int) -> dict[str
     if recipe.environment:
         key = "environment.max_tokens"
         lengths[key] = limit = _episode_tokens(recipe.environment, limit, length)
+    elif agent := recipe.agent:
+        key, given = "agent.max_tokens", agent.max_tokens
+        lengths[key] = limit = agent.max_calls * limit if given == "auto" else given
     if (buffer := method.buffer_tokens(limit)) > limit:
         raise InputError(
             f"method.overlong_buffer: {buffer} exceeds {key} ({limit}), "

@@ -147,13 +147,11 @@ class MemoryPlanner:
         if (rollouts := algorithm.rollouts) and not recipe.engine.is_server:
             group, new_tokens = rollouts.method.group_size, rollouts.params.max_new_tokens
             held_out = max((len(rows) for s, rows in plan.data.items() if s != "train"), default=0)
-            responses = max(recipe.train.batch_size * group, held_out * recipe.eval.samples)
+            started = recipe.train.batch_size * (1 + recipe.engine.max_staleness)
+            responses = max(started * group, held_out * recipe.eval.samples)
             slots = min(sizes[SLOTS], max(group, math.ceil(responses / recipe.parallel.processes)))
-            episode = min(
-                algorithm.longest_row + rollouts.response_limit, int(recipe.train.max_length)
-            )
-            cached = cache_tokens_for([episode] * slots)
-            has_rounds = recipe.environment or rollouts.method.dynamic_sampling
+            cached = cache_tokens_for([algorithm.longest_episode] * slots)
+            has_rounds = recipe.multi_turn or recipe.engine.max_staleness or rollouts.method.dynamic_sampling
             if not (held_out or has_rounds or responses > slots * recipe.parallel.processes):
                 # The cache doubles only until it holds all of them, with each prompt once.
                 prompts = [algorithm.longest_row] * math.ceil(slots / group)

@@ -104,7 +104,7 @@ def _make_plan(
     model = _with_router_replay(model if only_planning else model.kept(), recipe, earlier)
     has_images = any(rows.image_fraction for rows in data.values())
     model = model.for_images() if has_images else model
-    model = model if data["train"].image_fraction or recipe.environment else model.for_text()
+    model = model if data["train"].image_fraction or recipe.multi_turn else model.for_text()
     for rows in data.values() if recipe.method.samples else ():
         rewards.check(list(rows))
     showcase_requests(recipe, model)  # So that a faulty prompt is found now, not after training.

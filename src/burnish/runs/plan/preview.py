@@ -82,10 +82,9 @@ def _describe(split: Split, plan: Plan) -> dict[str, Any]:
 
 def _sequences(row: TokenizedRow | Prompt, plan: Plan) -> Iterator[dict[str, Any]]:
     rollouts = plan.algorithm.rollouts
-    if isinstance(row, Prompt) and rollouts and (multi_turn := rollouts.trajectories.multi_turn):
-        sides = {"prompt": [multi_turn.opening(row)]}
-    elif isinstance(row, Prompt):
-        sides = {"prompt": [TokenSequence(row.tokens, (False,) * len(row.tokens))]}
+    if isinstance(row, Prompt):
+        tokens = rollouts.trajectories.opening(row) if rollouts else row.tokens
+        sides = {"prompt": [TokenSequence(tokens, (False,) * len(tokens))]}
     elif row.rejected:
         sides = {"chosen": list(row.sequences), "rejected": list(row.rejected)}
     else:

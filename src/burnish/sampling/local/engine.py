@@ -18,7 +18,8 @@ from burnish.sampling.local.block_manager import pages_for
 from burnish.sampling.local.model_runner import ModelRunner, UnpackedRunner
 from burnish.sampling.local.recurrent_runner import RecurrentRunner
 from burnish.sampling.local.sequence import SequenceState, TokenFilter
-from burnish.sampling.protocol import Request, Response, Sample, SamplingParams
+from burnish.sampling.protocol import Request, Response, SamplingParams
+from burnish.sampling.session import Job, Session
 from burnish.utils import interrupt
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,7 @@ class LocalEngine:
         self._running: list[SequenceState] = []
         self._weight_version: int | None = None  # It has one only inside `serving`.
         self._cached_version: int | None = None
+        self.session = LocalSession(self)
 
     @property
     def cache_bytes(self) -> int:
@@ -110,8 +112,13 @@ class LocalEngine:
         """Return the number of tokens to which the cache may grow, until it is busier."""
         return max(self._runner.blocks.budget * block_manager.PAGE_TOKENS, self._cache_tokens)
 
+    def keep_cached(self, sequences: int, length: int) -> None:
+        """Let the cache hold this many sequences, which may be waiting between their turns."""
+        pages = pages_for(cache_tokens_for([length]) * min(sequences, self.slots))
+        self._runner.blocks.budget = max(self._runner.blocks.budget, pages)
+
     @contextmanager
-    def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator[Sample]:
+    def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator["LocalSession"]:
         """Sample from the weights as they are now. They must not change during the block.
 
         Unfinished requests go on in the next block, which reads their tokens again. The cache is
@@ -123,7 +130,7 @@ class LocalEngine:
         try:
             with self._runner.steps.serving(), self.policy.reuse_image_features():
                 self._weight_version = weight_version
-                yield self.sample
+                yield self.session
         finally:
             with self.lock:
                 self._weight_version, self._cached_version = None, weight_version
@@ -155,19 +162,15 @@ class LocalEngine:
         """Queue a request, from any thread. A filter needs a request with one seed."""
         if adapter and adapter not in self._runner.steps.adapters.adapters:
             raise ValueError("the engine has not been given this adapter")
+        if request.allowed is not None:
+            mask = torch.zeros(self.policy.vocab_size, dtype=torch.bool)
+            mask[list(request.allowed)] = True
+            token_filter = lambda tokens: mask  # noqa: E731
         rows = [
             SequenceState(request, seed, params, adapter, token_filter) for seed in request.seeds
         ]
         self._waiting.extend(rows)
         return Generation(self, rows)
-
-    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Response]]:
-        generations = [self.submit(request, params) for request in requests]
-        try:
-            return [generation.result() for generation in generations]
-        finally:
-            for generation in generations:
-                generation.cancel()
 
     def step(self) -> None:
         """Start waiting rows if there is room, or else give the running ones more tokens."""
@@ -203,7 +206,7 @@ class LocalEngine:
         self._retire()
         if admitted := self._admit():
             for row in admitted:
-                row.weight_version = row.weight_version if row.tokens else weight_version
+                row.continue_with(weight_version)
             needed = cache_tokens_for(row.length + row.remaining for row in self._running)
             self._runner.blocks.budget = pages_for(max(self.cache_limit, needed))
             self._runner.start(admitted)
@@ -233,3 +236,37 @@ class LocalEngine:
         if hardware.reads_are_free or any(row.token_filter for row in rows):
             return 1
         return min(_STEPS_PER_READ, max(row.remaining for row in rows))
+
+
+class LocalSession(Session):
+    """It outlasts a block of `serving`, so a job that is unfinished goes on with the next weights."""
+
+    def __init__(self, engine: LocalEngine) -> None:
+        super().__init__()
+        self._engine = engine
+        self._running: dict[Job, list[Generation]] = {}
+
+    @property
+    def repeats(self) -> bool:
+        on_cpu = self._engine.policy.hardware.device.type == "cpu"
+        return on_cpu or torch.are_deterministic_algorithms_enabled()
+
+    def step(self) -> bool:
+        engine = self._engine
+        for job in self._take_submitted():
+            self._running[job] = [engine.submit(request, job.params) for request in job.requests]
+            if job.episodes:
+                engine.keep_cached(job.episodes, job.longest)
+        for job in [job for job in self._running if job.future.done()]:
+            for generation in self._running.pop(job):
+                generation.cancel()
+        if not self._running:
+            return False
+        engine.step()
+        for job, generations in list(self._running.items()):
+            if all(generation.done() for generation in generations):
+                del self._running[job]
+                rows = [generation.rows for generation in generations]
+                error = next((row.error for group in rows for row in group if row.error), None)
+                job.finish(error or [[row.response() for row in group] for group in rows])
+        return True

@@ -31,6 +31,7 @@ class SequenceState:
         self.entropy = 0.0
         self.routing: Routing | None = None
         self.weight_version = 0  # These weights gave its first token.
+        self.later_versions: dict[int, int] = {}  # From these positions on, those weights did.
         self.cancelled = False  # If its reader sets this, it gains no tokens in later steps.
         self.error: Exception | None = None
         self._random = np.random.default_rng(seed)
@@ -62,6 +63,13 @@ class SequenceState:
     def finished(self) -> bool:
         return self.stopped or self.remaining <= 0 or self.cancelled or self.error is not None
 
+    def continue_with(self, weight_version: int) -> None:
+        """Record the weights that give its next tokens."""
+        if not self.tokens:
+            self.weight_version = weight_version
+        elif weight_version != [self.weight_version, *self.later_versions.values()][-1]:
+            self.later_versions[len(self.tokens)] = weight_version
+
     def uniforms(self, count: int) -> list[float]:
         """Return the random numbers of its next tokens. Token i always gets the seed's i-th."""
         start = len(self.tokens)
@@ -71,4 +79,5 @@ class SequenceState:
 
     def response(self) -> Response:
         response = Response.of(self.tokens, self.logprobs, self.params, self.weight_version)
-        return replace(response, entropy=self.entropy, routing=self.routing)
+        later = tuple(self.later_versions.items())
+        return replace(response, entropy=self.entropy, routing=self.routing, later_versions=later)

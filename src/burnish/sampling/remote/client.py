@@ -87,6 +87,7 @@ class GenerateRequest(NamedTuple):
     seed: int
     limit: int
     with_images: ImagePrompt | None = None  # The server must expand this to `prompt`.
+    allowed: tuple[int, ...] | None = None
 
 
 class EngineClient(ABC):

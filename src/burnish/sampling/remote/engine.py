@@ -1,7 +1,7 @@
 """Sample from a model in training on vLLM or SGLang, which get its weights before each use."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +11,19 @@ from typing import Protocol
 from burnish.batch import Episode, TokenSequence
 from burnish.models.moe.routing import find_routers
 from burnish.models.shape import meta_model
-from burnish.sampling import Request, Response, SamplingParams
+from burnish.sampling import Request, Response, SamplingParams, Session
 from burnish.sampling.remote import CLIENTS
 from burnish.sampling.remote.adapter_check import check_adapter
 from burnish.sampling.remote.checks import EngineSpec
-from burnish.sampling.remote.client import GenerateRequest, WeightSnapshot
+from burnish.sampling.remote.client import GenerateRequest, ImagePrompt, WeightSnapshot
+from burnish.sampling.remote.images import image_prompt
+from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.launch import open_pool
 from burnish.sampling.remote.pool import ReplicaPool
 from burnish.sampling.remote.weight_sync import WeightSync
 from burnish.utils.errors import InputError
 
 log = logging.getLogger(__name__)
-
-Submit = Callable[[Sequence[Request], SamplingParams], Callable[[], list[list[Response]]]]
-"""A function that starts requests, and returns one that waits for their responses."""
 
 _PROBE_TEXT, _PROBE_TOKENS = "1 + 2 =", 16
 # In nats a token. Rounding stays well below it.
@@ -55,9 +54,9 @@ class RemoteEngine:
         self._probe = tuple(spec.model.tokenizer.encode(_PROBE_TEXT) or [0])
 
     @contextmanager
-    def submitting(
+    def serving(
         self, version: int, params: SamplingParams | None, stored: tuple[Path, int] | None
-    ) -> Iterator[Submit]:
+    ) -> Iterator[Session]:
         """Send the model's weights, or `stored` ones with their version, and take requests.
 
         The weights are sent each time. Their version does not show that a server has lost them in
@@ -80,21 +79,16 @@ class RemoteEngine:
         if weights.is_adapter and not self._adapter_checked:
             scratch = weights.folder.parent
             self._adapter_checked = check_adapter(pool, weights, self._probe[0], scratch)
-
-        def submit(
-            requests: Sequence[Request], params: SamplingParams
-        ) -> Callable[[], list[list[Response]]]:
-            if any(request.images for request in requests):
-                self.spec.check_images()
-            wait = pool.submit(weights, requests, params, self.spec.model.processor)
-            return lambda: [
-                [self._with_checked_routing(request, response) for response in group]
-                for request, group in zip(requests, wait(), strict=True)
-            ]
-
-        yield submit
+        session = RemoteSession(pool, weights, self._with_images, self._with_checked_routing)
+        yield session
+        session.drain()  # The weights must not change under a request.
         if sleeps:
             pool.sleep()
+
+    def _with_images(self, request: Request) -> ImagePrompt:
+        self.spec.check_images()
+        assert self.spec.model.processor is not None
+        return image_prompt(request, self.spec.model.processor)
 
     def _with_checked_routing(self, request: Request, response: Response) -> Response:
         tokens = len(request.prompt) + len(response.tokens) - 1

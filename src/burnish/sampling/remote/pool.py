@@ -3,13 +3,11 @@
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 from typing import Any, TypeVar
 
-from burnish.models.vision.processor import Processor
-from burnish.sampling.protocol import Request, Response, SamplingParams
+from burnish.sampling.protocol import Response, SamplingParams
 from burnish.sampling.remote.client import GenerateRequest, WeightSnapshot
-from burnish.sampling.remote.images import image_prompt
 from burnish.sampling.remote.replica import Replica, gather_or_cancel
 from burnish.utils import interrupt
 from burnish.utils.calls import CallFailure
@@ -24,7 +22,7 @@ class ReplicaPool:
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self.replicas = replicas
         self._loop = BackgroundLoop()
-        self._in_flight: list[Future[Any]] = []
+        self._in_flight: set[Future[Any]] = set()
 
     def connect(self) -> None:
         self._wait(self._start(replica.wait_until_started() for replica in self.replicas))
@@ -39,39 +37,23 @@ class ReplicaPool:
     def sleep(self) -> None:
         self._on_each(Replica.sleep)
 
-    def submit(
+    def start_sampling(
         self,
         weights: WeightSnapshot,
-        requests: Sequence[Request],
+        requests: Sequence[GenerateRequest],
         params: SamplingParams,
-        processor: Processor | None = None,
-    ) -> Callable[[], list[list[Response]]]:
-        """Send the requests, and return a function that waits for each one's responses."""
-        flat = []
-        for request in requests:
-            if request.images and not processor:
-                raise ValueError("images cannot be sent without the model's processor")
-            images = image_prompt(request, processor) if request.images and processor else None
-            limit = params.max_new_tokens
-            flat += [GenerateRequest(request.prompt, seed, limit, images) for seed in request.seeds]
+        affinity: int | None,
+    ) -> Future[list[list[Response]] | CallFailure]:
+        """Return the future of each replica's responses, which together are in order."""
+        replicas = self.replicas
+        if affinity is not None:
+            replicas = [replicas[affinity % len(replicas)]]
         # Contiguous shards keep a prompt's responses on one replica, which caches the prompt.
-        count = len(self.replicas)
-        bounds = pairwise(index * len(flat) // count for index in range(count + 1))
-        future = self._start(
-            replica.supervised(replica.sample(flat[start:stop], params, weights))
-            for replica, (start, stop) in zip(self.replicas, bounds, strict=True)
+        bounds = pairwise(i * len(requests) // len(replicas) for i in range(len(replicas) + 1))
+        return self._start(
+            replica.supervised(replica.sample(requests[start:stop], params, weights))
+            for replica, (start, stop) in zip(replicas, bounds, strict=True)
         )
-
-        def result() -> list[list[Response]]:
-            responses = chain.from_iterable(self._wait(future))
-            return [list(islice(responses, len(request.seeds))) for request in requests]
-
-        return result
-
-    def sample(
-        self, weights: WeightSnapshot, requests: Sequence[Request], params: SamplingParams
-    ) -> list[list[Response]]:
-        return self.submit(weights, requests, params)()
 
     def sample_on_each(
         self, weights: WeightSnapshot, request: GenerateRequest, params: SamplingParams
@@ -103,7 +85,8 @@ class ReplicaPool:
 
     def _start(self, calls: Iterable[Coroutine[Any, Any, T]]) -> Future[list[T] | CallFailure]:
         future = self._loop.submit(gather_or_cancel(calls))
-        self._in_flight = [future, *(other for other in self._in_flight if not other.done())]
+        self._in_flight.add(future)
+        future.add_done_callback(self._in_flight.discard)
         return future
 
     def _wait(self, future: Future[list[T] | CallFailure]) -> list[T]:
@@ -117,5 +100,5 @@ class ReplicaPool:
         return result
 
     def _cancel(self) -> None:
-        for future in self._in_flight:
+        for future in self._in_flight.copy():
             future.cancel()

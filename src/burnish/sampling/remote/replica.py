@@ -65,7 +65,8 @@ class Replica:
         self._probe_timeout = limits.timeout / 4
         self._to_restore: OriginalModel | None = None
         self._model = ""
-        self._quiet_until = -math.inf
+        self._quiet_until = self._answered_at = -math.inf
+        self._slots = asyncio.Semaphore(limits.slots)
         self.context: int | None = None
         self.serves_original_weights = False
         """Whether it was started on the model to sample from, which then has no label of ours."""
@@ -164,11 +165,12 @@ class Replica:
         async def fill_slot() -> None:
             async with self._connect() as client:
                 for index, request in waiting:
-                    # In an environment, the limit is that of the episode with the most room left.
+                    # A server of the user's may have a shorter context than the recipe.
                     room = self.context - len(request.prompt) if self.context else request.limit
                     request = request._replace(limit=max(1, min(request.limit, room)))
                     generate = partial(client.generate, request, params, self._model, weights)
-                    tokens, logprobs, routing = await self._retry(generate)
+                    async with self._slots:
+                        tokens, logprobs, routing = await self._retry(generate)
                     _check_logprobs(tokens, logprobs)
                     response = Response.of(tokens, logprobs, params, weights.version)
                     responses[index] = replace(response, routing=routing)
@@ -253,7 +255,8 @@ class Replica:
         while True:
             started = time.monotonic()
             await asyncio.sleep(self._probe_interval)
-            reason = await self._probe()
+            # Each episode's turn has a monitor, and one answer is enough for all of them.
+            reason = None if self._answered_at > started else await self._probe()
             # Time for which this process itself stood still is not held against the server.
             passed = min(time.monotonic() - started, self._probe_interval + self._probe_timeout)
             down = down + passed if reason else 0.0
@@ -269,6 +272,7 @@ class Replica:
                 await client.get("/v1/models")
         except CallError as error:
             return str(error) if error.retry else None
+        self._answered_at = time.monotonic()
         return None
 
     def _unavailable(self, reason: str) -> ServiceUnavailable:

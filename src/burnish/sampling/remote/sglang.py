@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from burnish.sampling.protocol import SamplingParams
 from burnish.sampling.remote import client
 from burnish.utils.calls import CallError
+from burnish.utils.errors import InputError
 
 _SLEEP_OPTIONS = ("enable_memory_saver", "enable_weights_cpu_backup")
 
@@ -105,6 +106,9 @@ class SglangClient(client.EngineClient):
         model: str,
         weights: client.WeightSnapshot,
     ) -> tuple[list[int], list[float], None]:
+        if request.allowed:
+            reason = "cannot be held to given tokens, as tool_choice and response_format need"
+            raise InputError(f"engine.name: sglang {reason}. Set it to vllm or local.")
         # The server's stop ids cannot be turned off, so a response that ends at one is continued.
         tokens: list[int] = []
         logprobs: list[float] = []

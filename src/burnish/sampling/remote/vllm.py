@@ -129,7 +129,7 @@ class VllmClient(client.EngineClient):
             "stop_token_ids": sorted(params.stop_ids),
             "ignore_eos": True,  # Only `stop_token_ids` may end a response.
             "logprobs": 0,
-        }
+        } | ({"allowed_token_ids": request.allowed} if request.allowed else {})
         if request.with_images:
             choice = await self._with_images(request.with_images, request.prompt, model, settings)
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]

@@ -1,56 +1,122 @@
 """The local engine on every rank, each with a part of the prompts."""
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from itertools import count
+from weakref import WeakKeyDictionary
 
 import torch
 
 from burnish.models.load import load_inference_copy
 from burnish.models.runtime import without_progress_bars
-from burnish.sampling import LocalEngine, Request, Response, Sample, SamplingParams
+from burnish.sampling import Job, LocalEngine, Request, SamplingParams, Session
 from burnish.sampling.protocol import continued_prompt
+from burnish.sampling.session import Groups
 from burnish.trainer.parallel.ddp import DdpWorker
 from burnish.trainer.worker import Worker
 from burnish.utils.errors import BurnishError
 
+# Ranks take episodes' new turns only between calls, each of which prepares the weights again.
+_SECONDS_PER_CALL = 0.5
 
-class DataParallelSampler:
+_numbers = count()  # Samplers may share an engine.
+_jobs_here: WeakKeyDictionary[LocalEngine, dict[int, Job]] = WeakKeyDictionary()
+"""This rank's unfinished parts, by their job's number."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The requests of a job that go to one rank."""
+
+    number: int
+    rank: int
+    requests: Sequence[Request]
+    params: SamplingParams
+    episodes: int
+
+
+@dataclass(frozen=True)
+class _SplitJob:
+    job: Job
+    ranks: list[int]
+    """The rank of each request."""
+    results: dict[int, Groups]
+
+
+class DataParallelSampler(Session):
     def __init__(self, worker: Worker, slots: int, prefill_tokens: int) -> None:
         assert isinstance(worker, DdpWorker)
-        self._worker, self._slots = worker, slots
+        super().__init__()
+        self._worker, self._slots, self._size = worker, slots, worker.cluster.place.size
         self._ranks: dict[tuple[int, ...], int] = {}
+        self._running: dict[int, _SplitJob] = {}
+        self._weight_version = 0
         worker.on_every_rank(_add_engine, slots, prefill_tokens)
 
+    @property
+    def repeats(self) -> bool:
+        return self._worker.engines[self._slots].session.repeats
+
     @contextmanager
-    def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator[Sample]:
+    def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator[Session]:
         if not keep_cache:
             self.clear()
         if self._worker.config.parallel.shards_params:
             self._worker.on_every_rank(_update_weights, self._slots)
-        yield partial(self._sample, weight_version)
+        self._weight_version = weight_version
+        yield self
         if not keep_cache:  # Not after an error, when a rank may be gone.
             self.clear()
 
     def clear(self) -> None:
         self._worker.on_every_rank(Worker.free_kv_caches)
 
-    def _sample(
-        self, weight_version: int, requests: Sequence[Request], params: SamplingParams
-    ) -> list[list[Response]]:
+    def step(self) -> bool:
+        parts = [part for job in self._take_submitted() for part in self._split(job)]
+        self._running = {n: s for n, s in self._running.items() if not s.job.future.done()}
+        if not self._running:
+            return False
+        goes_on = any(s.job.affinity is not None for s in self._running.values())
+        seconds = _SECONDS_PER_CALL if goes_on else math.inf
+        arguments = self._slots, self._weight_version, parts, {*self._running}, seconds
+        for rank, results in enumerate(self._worker.on_every_rank(_sample, *arguments)):
+            for number, result in results.items():
+                self._collect(self._running[number], rank, result)
+        return True
+
+    def _split(self, job: Job) -> Iterator[_Part]:
+        ranks, number = self._choose_ranks(job), next(_numbers)
+        self._running[number] = _SplitJob(job, ranks, {})
+        for rank in sorted({*ranks}):
+            requests = [r for r, chosen in zip(job.requests, ranks, strict=True) if chosen == rank]
+            yield _Part(number, rank, requests, job.params, math.ceil(job.episodes / self._size))
+        if not ranks:
+            job.finish([])
+
+    def _choose_ranks(self, job: Job) -> list[int]:
         """A later turn goes to the rank that has cached the earlier ones."""
+        if job.affinity is not None:
+            return [job.affinity % self._size] * len(job.requests)
         if not self._worker.engines[self._slots].cache_bytes:
             self._ranks.clear()
         earlier, ranks = sorted(self._ranks), []
-        for index, request in enumerate(requests):
-            turn, even = (
-                continued_prompt(request.prompt, earlier),
-                index % self._worker.cluster.place.size,
-            )
-            ranks.append(even if turn is None else self._ranks[earlier[turn]])
-        self._ranks |= {request.prompt: rank for request, rank in zip(requests, ranks, strict=True)}
-        arguments = self._slots, weight_version, requests, ranks, params
-        return self._worker.on_every_rank(_sample, *arguments)
+        for index, request in enumerate(job.requests):
+            turn = continued_prompt(request.prompt, earlier)
+            ranks.append(index % self._size if turn is None else self._ranks[earlier[turn]])
+        self._ranks |= {r.prompt: rank for r, rank in zip(job.requests, ranks, strict=True)}
+        return ranks
+
+    def _collect(self, split: _SplitJob, rank: int, result: Groups | BaseException) -> None:
+        if isinstance(result, BaseException):
+            split.job.finish(result)
+            return
+        split.results[rank] = result
+        if split.results.keys() == {*split.ranks}:
+            groups = {rank: iter(part) for rank, part in split.results.items()}
+            split.job.finish([next(groups[rank]) for rank in split.ranks])
 
 
 def _add_engine(worker: DdpWorker, slots: int, prefill_tokens: int) -> None:
@@ -74,22 +140,28 @@ def _sample(
     worker: DdpWorker,
     slots: int,
     weight_version: int,
-    requests: Sequence[Request],
-    ranks: Sequence[int],
-    params: SamplingParams,
-) -> list[list[Response]]:
-    here = worker.cluster.place.rank
-    result: list[list[Response]] | BurnishError
+    new: Sequence[_Part],
+    wanted: set[int],
+    seconds: float,
+) -> list[dict[int, Groups | BaseException]]:
+    """Sample for about that long, and return each rank's finished parts.
+
+    A pause changes no batch, so where it falls does not change any result.
+    """
+    engine = worker.engines[slots]
+    jobs = _jobs_here.setdefault(engine, {})
+    for number in jobs.keys() - wanted:
+        jobs.pop(number).future.cancel()
+    for part in (part for part in new if part.rank == worker.cluster.place.rank):
+        jobs[part.number] = Job(part.requests, part.params, episodes=part.episodes)
+        engine.session.submit([jobs[part.number]])
     try:
-        with worker.engines[slots].serving(weight_version, keep_cache=True) as sample:
-            result = sample(
-                [r for r, rank in zip(requests, ranks, strict=True) if rank == here], params
-            )
+        with engine.serving(weight_version, keep_cache=True) as session:
+            deadline = time.monotonic() + seconds
+            while session.step() and time.monotonic() < deadline:
+                pass
     except BurnishError as error:  # It waits for the others, however long they take.
-        result = error
-    parts = []
-    for part in worker.cluster.gather(result):
-        if isinstance(part, BurnishError):
-            raise part
-        parts.append(iter(part))
-    return [next(parts[rank]) for rank in ranks]
+        for job in jobs.values():
+            job.finish(error)
+    done = {n: jobs.pop(n).future for n in list(jobs) if jobs[n].future.done()}
+    return worker.cluster.gather({n: f.exception() or f.result() for n, f in done.items()})
