@@ -35,8 +35,7 @@ def scripted(tmp_path, monkeypatch):
     model = tiny.save_model(tmp_path / "model", max_position_embeddings=8192)
 
     def evaluate(task, say=lambda row: row["says"]):
-        def respond(generator, problems, n, params, context):
-            yield from ()
+        async def respond(generator, problems, *_):
             turn = Response((tiny.EOS,), (0.0,), "stop", 0)
             said = ((problem, text) for _, problem in problems for text in say(problem.row))
             return [Trajectory(problem, None, [turn], text, "stop") for problem, text in said]

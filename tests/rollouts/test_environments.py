@@ -1,7 +1,8 @@
 import json
 import math
 import re
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -14,13 +15,14 @@ from burnish.config.environment import EnvironmentConfig
 from burnish.config.rewards import RewardConfig
 from burnish.data import Prompt
 from burnish.rewards import RewardContext, WeightedRewards
-from burnish.rewards.environments import EnvRunner
 from burnish.rewards.environments.calculator import Calculator
 from burnish.rewards.model import ModelReward
 from burnish.rollouts.generator import TrajectoryGenerator
 from burnish.rollouts.multi_turn import MultiTurnRunner
-from burnish.rollouts.trajectory import flatten_groups, run_job
+from burnish.rollouts.scheduler import Scheduler
+from burnish.rollouts.trajectory import flatten_groups
 from burnish.sampling import Response, SamplingParams
+from burnish.sampling.session import BlockingSession
 from burnish.trainer import Trainer
 from tests.helpers import texts, tiny
 from tests.helpers.fake_engines import StandInEngine
@@ -37,6 +39,11 @@ def encoder_of(name):
     return texts.encoder(name if name == "chatml" else (TEMPLATES / f"{name}.jinja").read_text())
 
 
+def generator_of(settings, encoder, max_length, rewards=None):
+    runner = MultiTurnRunner(settings, encoder, max_length, scheduler := Scheduler(lockstep=True))
+    return TrajectoryGenerator(encoder.parser, rewards or WeightedRewards([]), scheduler, runner)
+
+
 def play(encoder, replies, environment="calculator", max_length=4096, **settings):
     """One episode, in which the model says these things, letter by letter where it can."""
     tokenizer, prompts, replies = encoder.tokenizer, [], iter(replies)
@@ -46,14 +53,15 @@ def play(encoder, replies, environment="calculator", max_length=4096, **settings
         prompts.append(requests[0].prompt)
         pieces = re.findall(r"<\|\w+\|>|.", next(replies), re.DOTALL)
         ids = (*(i for p in pieces for i in tokenizer.encode(p, add_special_tokens=False)), stop)
-        return [[Response(ids, (0.0,) * len(ids), "stop", 0)]]
+        ids = ids[: sampling.max_new_tokens]
+        return [[Response.of(ids, (0.0,) * len(ids), sampling, 0)]]
 
     settings = EnvironmentConfig(name=environment, **{"max_tokens": 2000} | settings)
     problem = Prompt("What is 6 * 7?", (), "42", {}, "line 1")
-    player = MultiTurnRunner(EnvRunner(settings), encoder, max_length)
-    (transcript,) = run_job(
-        player.run([(0, problem)], 1, SamplingParams(999, frozenset([stop]))), sample
-    )
+    with closing(generator_of(settings, encoder, max_length)) as generator:
+        params = SamplingParams(999, frozenset([stop]))
+        work = generator.generate([(0, problem)], 1, params, AsyncExitStack())
+        (transcript,) = generator.scheduler.run(work, BlockingSession(sample))
     return transcript, prompts
 
 
@@ -90,7 +98,7 @@ def test_a_template_that_drops_reasoning_gives_a_sequence_for_each_turn():
     transcript, prompts = play(encoder, said, Nagging, max_turns=2)
     assert trained_in(transcript, encoder) == [[reply + "<|im_end|>"] for reply in said]
     assert "r1" not in encoder.tokenizer.decode(prompts[1])
-    assert (transcript.finish_reason, transcript.env_reward) == ("turns", 2.0)
+    assert (transcript.finish_reason, transcript.env_rewards) == ("turns", {"environment": 2.0})
 
 
 @given(st.integers(1, 90), st.integers(110, 200))
@@ -131,21 +139,24 @@ def judged(environment, rewards=(), rows=({},), steps=(0,), says=("Oak",), encod
         ids = (*tokenizer.encode(text, add_special_tokens=False), stop) if text else (9,) * limit
         return Response(ids, (0.0,) * len(ids), "stop" if text else "length", 0)
 
+    texts_in_turn = cycle(says)
+
     def sample(requests, sampling):
-        limit = sampling.max_new_tokens
-        return [[respond(r, text, limit) for text in says[: len(r.seeds)]] for r in requests]
+        """Only the first turn comes for every response, and in their order."""
+        is_first = requests[0].prompt.count(stop) < 2
+        text = next(texts_in_turn) if is_first else next(filter(None, says))
+        return [[respond(requests[0], text, sampling.max_new_tokens)]]
 
     settings = EnvironmentConfig(name=environment, max_turns=2, max_tokens=100)
     problems = [(0, Prompt("The row's", (), "42", row, "line 1")) for row in rows]
     sampling = SamplingParams(30, frozenset([stop]))
-    with closing(WeightedRewards(rewards, tokenizer=tokenizer)) as scorers:
-        judge = TrajectoryGenerator(
-            encoder.parser, scorers, MultiTurnRunner(EnvRunner(settings), encoder, 200)
-        )
+    with (
+        closing(WeightedRewards(rewards, tokenizer=tokenizer)) as scorers,
+        closing(generator_of(settings, encoder, 200, scorers)) as generator,
+    ):
         for step in steps:
-            groups = run_job(
-                judge.scored_groups(problems, len(says), sampling, RewardContext(step)), sample
-            )
+            work = generator.scored_groups(problems, len(says), sampling, RewardContext(step))
+            groups = generator.scheduler.run(work, BlockingSession(sample))
     return flatten_groups(groups)
 
 
@@ -173,7 +184,7 @@ def test_only_a_failed_reward_costs_the_environments_own(theirs, total):
 
 
 def test_the_calculator_gives_no_reward_that_could_stand_alone():
-    assert play(encoder_of("chatml"), ["42"])[0].env_reward is None
+    assert play(encoder_of("chatml"), ["42"])[0].env_rewards is None
 
 
 def test_a_long_chat_is_not_sampled_beyond_the_context_for_a_neighbours_sake():
@@ -306,8 +317,9 @@ def test_plan_tries_a_reward_on_turns(recipe, game):
     Path("rewards.py").write_text(
         "def last(completions, **_): return [len(c[-1]['content']) for c in completions]"
     )
-    (line,) = burnish.plan(recipe, [*game, "reward=rewards.py:last"]).rewards
-    assert line.endswith("gives 1 to the response '0'")
+    report = burnish.plan(recipe, [*game, "reward=rewards.py:last"], load_weights=False)
+    assert re.search(r"gives (\d+) to the response '\d+'", report.rewards[0])
+    assert "The replies were made up" in report.episode[1]
 
 
 def test_an_episode_that_is_cut_off_gets_the_whole_length_penalty(recipe, game):

@@ -1,11 +1,11 @@
 import pytest
+from burnish.rollouts.history import TokenHistory
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish.data import Encoder, Prompt
 from burnish.data.rows import BadRow
 from burnish.rewards.environments.calculator import Calculator
-from burnish.rollouts.history import TokenHistory
 from burnish.sampling import Response
 from burnish.templates.template import CHATML
 from tests.helpers import texts

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.data import Prompt
-from burnish.rollouts.history import TokenHistory
+from burnish.rollouts.call_tree import CallTree
 from burnish.sampling import Response
 from tests.helpers.tool_calls import (
     FORMS,
@@ -165,14 +164,16 @@ def test_kimis_calls_are_named_in_their_ids_and_so_are_their_results():
 def exchange(name, tokens, tools):
     """Take the tokens as a turn of an episode, and answer it as an environment would."""
     encoder = encoder_of(name)
-    history = TokenHistory(encoder, Prompt("", (), "", {}, "line 1"), [QUESTION], tools, 10**6)
-    history.add_turn(Response(tuple(tokens), (0.0,) * len(tokens), "stop", 0))
-    reply = history.messages[-1]
+    tree = CallTree(encoder, frozenset(tokens[-1:]), 10**6)
+    prompt = tree.chat_prompt([QUESTION], tools, (), {})
+    parsed = encoder.parser.parse_turn(*encoder.parser.texts(prompt.tokens, tokens[:-1]), tools, 0)
+    tree.add(prompt, Response(tuple(tokens), (0.0,) * len(tokens), "stop", 0), parsed, whole=True)
+    reply = parsed.message
     results = [
         {"role": "tool", "content": "ok", "name": c["function"]["name"], "tool_call_id": c["id"]}
         for c in reply.get("tool_calls", ())
     ]
-    history.add_observation(results or [QUESTION], frozenset(tokens[-1:]))
+    tree.chat_prompt([QUESTION, reply, *(results or [QUESTION])], tools, (), {})
     return reply
 
 

@@ -14,7 +14,8 @@ def train(
     accept_changed_reward: Annotated[
         bool,
         typer.Option(
-            "--accept-changed-reward", help="Resume although a reward, environment or agent has changed."
+            "--accept-changed-reward",
+            help="Resume although a reward, environment or agent has changed.",
         ),
     ] = False,
 ) -> None:

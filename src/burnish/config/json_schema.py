@@ -8,8 +8,8 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import PydanticOmit, core_schema
 
-from burnish.config.data import SourceConfig
 from burnish.config.agent import AgentConfig
+from burnish.config.data import SourceConfig
 from burnish.config.environment import EnvironmentConfig
 from burnish.config.fields import BaseConfig, as_list
 from burnish.config.recipe import Recipe

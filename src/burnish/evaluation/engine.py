@@ -20,11 +20,14 @@ from burnish.models.files.location import Location, report_load_errors
 from burnish.models.load import frozen_estimate, load_frozen
 from burnish.models.memory import MemoryEstimate
 from burnish.models.runtime import release_memory, reusing_memory
-from burnish.sampling import LocalEngine, Request, Response, Sample, SamplingParams
+from burnish.sampling import LocalEngine, Request, Response, SamplingParams, Session
 from burnish.sampling.remote import CLIENTS
 from burnish.sampling.remote.adapter_check import check_adapter
-from burnish.sampling.remote.client import LABEL_PREFIX, WeightSnapshot
+from burnish.sampling.remote.client import LABEL_PREFIX, ImagePrompt, WeightSnapshot
+from burnish.sampling.remote.images import image_prompt
 from burnish.sampling.remote.launch import needs_rounding, open_pool
+from burnish.sampling.remote.session import RemoteSession
+from burnish.sampling.session import BlockingSession
 from burnish.storage.atomic import atomic_write_text
 from burnish.utils.errors import InputError, report_write_errors
 
@@ -48,7 +51,7 @@ class LazyEngine:
     folder: Path
     stack: ExitStack
     _local: LocalEngine | None = field(default=None, init=False)
-    _sample: Sample | None = field(default=None, init=False)
+    _session: Session | None = field(default=None, init=False)
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -66,7 +69,13 @@ class LazyEngine:
         fitting = max(1, int(room // max(1, memory.cache_bytes(task.longest, states=2))))
         return min(_MAX_SLOTS[hardware.device.type], 1 << (fitting.bit_length() - 1))
 
-    def sample(
+    def session(self, task: EvalTask) -> Session:
+        """An episode's turns depend on the user's code, so they are not cached."""
+        if task.generator.multi_turn:
+            return self._started(task)
+        return BlockingSession(partial(self._sample, task))
+
+    def _sample(
         self, task: EvalTask, requests: Sequence[Request], params: SamplingParams
     ) -> list[list[Response]]:
         """Return responses. A cache file is named by all that decides them, so none is stale."""
@@ -77,12 +86,7 @@ class LazyEngine:
         with suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(path.read_bytes())["tokens"]
             return [[_cached_response(tokens, params) for tokens in group] for group in stored]
-        if self._sample is None:
-            self._sample = self._start_servers() if self.config.is_server else self._start_local()
-        if self._local:
-            self._local.slots = self.slots(task)
-            self._local.clear()  # A resume lacks earlier batches' KV cache, and must round alike.
-        groups = self._sample(requests, params)
+        groups = self._started(task)(requests, params)
         with report_write_errors(path):
             path.parent.mkdir(exist_ok=True)
         tokens = [[response.tokens for response in group] for group in groups]
@@ -90,7 +94,15 @@ class LazyEngine:
         atomic_write_text(path, json.dumps(content, separators=(",", ":")))
         return groups
 
-    def _start_local(self) -> Sample:
+    def _started(self, task: EvalTask) -> Session:
+        if self._session is None:
+            self._session = self._start_servers() if self.config.is_server else self._start_local()
+        if self._local:
+            self._local.slots = self.slots(task)
+            self._local.clear()  # A resume lacks earlier batches' KV cache, and must round alike.
+        return self._session
+
+    def _start_local(self) -> Session:
         log.info("Loading %s.", self.model.name)
         self.stack.callback(self._release)
         device = self.model.hardware.device.type
@@ -99,7 +111,7 @@ class LazyEngine:
         self.stack.enter_context(reusing_memory())
         return self.stack.enter_context(self._local.serving(weight_version=0))
 
-    def _start_servers(self) -> Sample:
+    def _start_servers(self) -> Session:
         base, adapter = self.model.source.base, self.model.source.adapter
         owner = f"{LABEL_PREFIX}{uuid.uuid4().hex[:8]}"
         pool = open_pool(
@@ -126,10 +138,14 @@ class LazyEngine:
             weights = replace(weights, folder=_download(adapter), label=label, is_adapter=True)
             pool.load(weights, wake=False)
             check_adapter(pool, weights, self.tasks[0].problems[0].tokens[0], self.folder)
-        return partial(pool.sample, weights)
+        return RemoteSession(pool, weights, self._with_images)
+
+    def _with_images(self, request: Request) -> ImagePrompt:
+        assert self.model.source.processor is not None
+        return image_prompt(request, self.model.source.processor)
 
     def _release(self) -> None:
-        self._local = self._sample = None
+        self._local = self._session = None
         release_memory()
 
     @cached_property

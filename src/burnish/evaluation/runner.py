@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import xxhash

@@ -147,7 +147,9 @@ def build_task(config: TaskConfig, context: EvalContext, stack: ExitStack) -> Ev
         stack.callback(rewards.close)
         rewards.check(problem_set.problems)
         length = min(max_length, int(run.train.max_length)) if run else max_length
-        generator = stack.enter_context(closing(TrajectoryGenerator.of(run, encoder, rewards, length)))
+        generator = stack.enter_context(
+            closing(TrajectoryGenerator.of(run, encoder, rewards, length))
+        )
         metrics = choose_metrics(config, rewards, problem_set.problems, bool(generator.multi_turn))
     limit = _DEFAULT_NEW_TOKENS if config.max_new_tokens == "auto" else config.max_new_tokens
     config = config.model_copy(update={"metrics": metrics, "max_new_tokens": limit})

@@ -1,7 +1,7 @@
 """A recipe's rewards, weighted and added up."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -80,14 +80,12 @@ class WeightedRewards:
         for reward in self._rewards:
             reward.check(problems)
 
-    def dry_run(
-        self, problem: Prompt, staged: Callable[[RewardInput], RewardInput] = lambda sample: sample
-    ) -> list[str]:
-        """Return a line for each reward. Functions and remote scorers score a made-up response.
+    def dry_run(self, problem: Prompt, sample: RewardInput | None = None) -> list[str]:
+        """Return a line for each reward. Functions and remote scorers score a response.
 
-        `staged` puts that response into an environment.
+        Without a `sample`, that response is made up.
         """
-        sample, lines = staged(self._decoder.example_input(problem)), []
+        sample, lines = sample or self._decoder.example_input(problem), []
         for reward in self._rewards:
             trial = self._try_on(reward, sample) if isinstance(reward, BatchedReward) else ""
             weight = reward.settings.weight

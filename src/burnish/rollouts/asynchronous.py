@@ -59,7 +59,9 @@ class AsyncRolloutQueue:
                 session = serving.enter_context(self._sampler.serving(generator.params))
                 serving.enter_context(scheduler.serving(session))
                 try:
-                    scheduler.result(scheduler.start(generator.generate(rollout, self._take)), timer)
+                    scheduler.result(
+                        scheduler.start(generator.generate(rollout, self._take)), timer
+                    )
                 except NonFiniteError as error:
                     log.warning("Step %d: %s.", step, error)
                 if not servers or servers.spec.sleeps:

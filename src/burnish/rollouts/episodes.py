@@ -38,7 +38,9 @@ class EpisodeRunner(ABC):
 
     def __init__(self, encoder: Encoder, limits: EpisodeLimits, scheduler: Scheduler) -> None:
         if encoder.template is None:
-            raise InputError(f"{self.section}: turns need a chat template. Set model.chat_template.")
+            raise InputError(
+                f"{self.section}: turns need a chat template. Set model.chat_template."
+            )
         self.encoder, self.limits, self.scheduler = encoder, limits, scheduler
         self._running = self._bad_rollouts = 0
         self._working: set[str] = set()
@@ -54,7 +56,12 @@ class EpisodeRunner(ABC):
     def close(self) -> None: ...
 
     async def run(
-        self, prompts: SeededPrompts, n: int, params: SamplingParams, after_scoring: AsyncExitStack, affinity: int = 0
+        self,
+        prompts: SeededPrompts,
+        n: int,
+        params: SamplingParams,
+        after_scoring: AsyncExitStack,
+        affinity: int = 0,
     ) -> list[Trajectory]:
         """Play `n` episodes of each prompt."""
         count = len(prompts) * n
@@ -70,7 +77,14 @@ class EpisodeRunner(ABC):
 
         async def play(index: int) -> Trajectory:
             seed, problem = prompts[index // n]
-            recorder = EpisodeRecorder(self.encoder, problem, derive_seed(seed, index % n), params, self.limits, partial(sample, index))
+            recorder = EpisodeRecorder(
+                self.encoder,
+                problem,
+                derive_seed(seed, index % n),
+                params,
+                self.limits,
+                partial(sample, index),
+            )
             try:
                 return await self.play(recorder, seed, after_scoring)
             finally:

@@ -150,7 +150,8 @@ class EpisodeRecorder:
             sequences=tuple(path.sequence for path in paths if path.sequence.targets),
             turns=[turn for path in paths for turn in path.turns],
             text=last.reply.text,
-            finish_reason=finish_reason or (reached.reason if reached else last.response.stop_reason),
+            finish_reason=finish_reason
+            or (reached.reason if reached else last.response.stop_reason),
             reply=last.reply,
             opening=opening,
             tools=last.tools,

@@ -70,7 +70,9 @@ class Trajectory:
         return tuple(token for turn in self.turns for token in compress(turn.tokens, turn.trained))
 
     def episode(self, temperature: float | None = None) -> Episode:
-        logprobs = [logprob for turn in self.turns for logprob in compress(turn.logprobs, turn.trained)]
+        logprobs = [
+            logprob for turn in self.turns for logprob in compress(turn.logprobs, turn.trained)
+        ]
         episode = Episode.from_sequences(self.sequences, sampler_logprob=logprobs)
         episode.temperature = temperature
         return episode

@@ -69,14 +69,17 @@ def _import_run() -> Callable[..., None]:
     return run
 
 
-def plan(recipe: RecipeSource, overrides: Iterable[str] = (), samples: int = 3) -> PlanReport:
+def plan(
+    recipe: RecipeSource, overrides: Iterable[str] = (), samples: int = 3, load_weights: bool = True
+) -> PlanReport:
     """Check a recipe and all of its data, and report what would be trained on.
 
-    It loads no weights and writes no run folder. `samples` is the number of rows to show.
+    It writes no run folder. `samples` is the number of rows to show. Weights are loaded only to
+    play an episode of an environment or agent, whose replies are made up without `load_weights`.
     """
     checked = load_recipe(recipe, overrides)
     with redact_errors(), ConsoleLogHandler():
         with fast_imports():
             from burnish.runs.plan.preview import preview
 
-        return preview(checked, samples)
+        return preview(checked, samples, load_weights)

@@ -40,7 +40,7 @@ def estimate(recipe: Mapping[str, Any], *, cache: Path) -> ResourceEstimate:
 
     try:
         with temporary_imports(), _caching_in(cache):
-            report = plan(recipe, samples=0)
+            report = plan(recipe, samples=0, load_weights=False)
     except BurnishError:
         raise
     except Exception as error:  # It leaves the process sound, and a new one is slow to start.

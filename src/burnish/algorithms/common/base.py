@@ -120,6 +120,10 @@ class Algorithm(ABC, Generic[ConfigT]):
         return max(int(rows.facts["longest"].max()) for rows in self.run.data.values())
 
     @property
+    def longest_episode(self) -> int:
+        return self.longest_row
+
+    @property
     def longest_sequence(self) -> int:
         """The most tokens in any sequence that it trains on."""
         return self.longest_row

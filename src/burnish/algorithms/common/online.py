@@ -30,7 +30,9 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
     def __init__(self, run: RunSpec) -> None:
         super().__init__(run)
         recipe, encoder = run.recipe, Encoder.of(run.model, run.recipe.data.system_prompt)
-        trajectories = TrajectoryGenerator.of(recipe, encoder, run.rewards, int(recipe.train.max_length))
+        trajectories = TrajectoryGenerator.of(
+            recipe, encoder, run.rewards, int(recipe.train.max_length)
+        )
         run.closing.callback(trajectories.close)
         if multi_turn := trajectories.multi_turn:
             self.fingerprints[multi_turn.section] = multi_turn.fingerprint
@@ -53,8 +55,9 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
     @property
     def longest_episode(self) -> int:
         """An agent writes its own prompts, which may be of any length."""
-        longest, limit = self.longest_row + self.rollouts.response_limit, self.run.recipe.train.max_length
-        return int(limit) if self.run.recipe.agent else min(longest, int(limit))
+        recipe, longest = self.run.recipe, self.longest_row + self.rollouts.response_limit
+        length = int(recipe.train.max_length)
+        return length if recipe.agent else min(longest, length)
 
     @property
     def longest_sequence(self) -> int:
@@ -68,7 +71,9 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
             replace(self.servers, config=engine) if self.servers else engine
         )
         queue = AsyncRolloutQueue if self.run.recipe.engine.max_staleness else RolloutQueue
-        self.queue: AsyncRolloutQueue | RolloutQueue = queue(self.rollouts, self.trainer, self.sampler, self.run.steps)
+        self.queue: AsyncRolloutQueue | RolloutQueue = queue(
+            self.rollouts, self.trainer, self.sampler, self.run.steps
+        )
         if context.checkpoint:
             self.queue.load(context.checkpoint.path, context.checkpoint.state)
 
@@ -114,13 +119,18 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
                 "which biases the gradient."
             )
         yield from self.servers.warnings() if self.servers else ()
-        overlaps, runner = self.servers and not self.servers.sleeps, self.rollouts.trajectories.multi_turn
-        if engine.samples_ahead and isinstance(runner, MultiTurnRunner) and runner.environment.uses_main_thread:
+        runner = self.rollouts.trajectories.multi_turn
+        if (
+            engine.samples_ahead
+            and isinstance(runner, MultiTurnRunner)
+            and runner.environment.uses_main_thread
+        ):
             yield (
-                f"{engine.samples_ahead}: the environment runs on the main thread, so episodes stand "
-                "still during training. If its code is safe in threads, raise environment.concurrency."
+                f"{engine.samples_ahead}: the environment runs on the main thread, so episodes "
+                "stand still during training. If its code is safe in threads, raise "
+                "environment.concurrency."
             )
-        if engine.lag and not overlaps:
+        if engine.lag and (not self.servers or self.servers.sleeps):
             why = "servers that sleep cannot" if self.servers else "the local engine cannot"
             yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
 

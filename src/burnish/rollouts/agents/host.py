@@ -63,14 +63,14 @@ class ProcessHost:
         if self._lost:
             raise HostLost(str(self._lost), self._lost.episodes + 2)  # This one is not at fault.
         number = next(self._numbers)
-        self._replies[number] = reply = Future()
+        self._replies[number] = reply = Future[Any]()
         self._sender.submit(self._connection.send, (number, (row, base_url, api_key)))
         if self._lost:
             raise self._lost
         try:
             return await asyncio.wrap_future(reply)
         except asyncio.CancelledError:
-            self._replies[number] = ended = Future()
+            self._replies[number] = ended = Future[Any]()
             self._sender.submit(self._connection.send, (number, None))
             if not await asyncio.to_thread(self._ends, ended):
                 assert self._lost is not None

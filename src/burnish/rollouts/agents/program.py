@@ -144,7 +144,7 @@ def _outcome(result: Any) -> Outcome:
     numbers = {str(name): _number(value) for name, value in named.items() if value is not None}
     if not numbers or None in numbers.values():
         raise CallError(
-            f"gave {result!r:.80}, which is not a finite number, a dict of such, or an answer as text"
+            f"gave {result!r:.80}, which is not a finite number, a dict of such, or text"
         )
     return Outcome({name: number or 0.0 for name, number in numbers.items()})
 

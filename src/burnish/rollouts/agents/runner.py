@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from burnish.config.agent import AgentConfig
 from burnish.data import Encoder
@@ -116,16 +117,20 @@ class AgentRunner(EpisodeRunner):
                 await asyncio.to_thread(host.close)
                 del self._episodes_in[host]
 
-    async def _watch(self, host: Host, place: tuple[int, ...], recorder: EpisodeRecorder) -> Outcome:
+    async def _watch(
+        self, host: Host, place: tuple[int, ...], recorder: EpisodeRecorder
+    ) -> Outcome:
         """Run the agent until it ends, or has been silent for too long."""
         async with self._endpoint.serving(recorder) as key:
-            agent = asyncio.create_task(host.run(dict(recorder.problem.row), self._endpoint.url, key))
+            agent = asyncio.create_task(
+                host.run(dict(recorder.problem.row), self._endpoint.url, key)
+            )
             recorder.start_clock()
             try:
                 while not (agent.done() or recorder.error.done()):
                     if (left := self._timeout - recorder.idle_seconds) <= 0:
                         break
-                    ends = [agent, recorder.error]
+                    ends: list[asyncio.Future[Any]] = [agent, recorder.error]
                     await asyncio.wait(ends, timeout=left, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 # A thread cannot be stopped, so its process ends once the others in it have.

@@ -149,9 +149,12 @@ class MemoryPlanner:
             held_out = max((len(rows) for s, rows in plan.data.items() if s != "train"), default=0)
             started = recipe.train.batch_size * (1 + recipe.engine.max_staleness)
             responses = max(started * group, held_out * recipe.eval.samples)
+            responses = min(responses, recipe.agent.concurrency if recipe.agent else responses)
             slots = min(sizes[SLOTS], max(group, math.ceil(responses / recipe.parallel.processes)))
             cached = cache_tokens_for([algorithm.longest_episode] * slots)
-            has_rounds = recipe.multi_turn or recipe.engine.max_staleness or rollouts.method.dynamic_sampling
+            has_rounds = (
+                recipe.multi_turn or recipe.engine.max_staleness or rollouts.method.dynamic_sampling
+            )
             if not (held_out or has_rounds or responses > slots * recipe.parallel.processes):
                 # The cache doubles only until it holds all of them, with each prompt once.
                 prompts = [algorithm.longest_row] * math.ceil(slots / group)

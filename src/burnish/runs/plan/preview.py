@@ -11,6 +11,7 @@ from burnish.config.overrides import with_settings
 from burnish.data import Prompt, TokenizedRow
 from burnish.data.dataset import quotas
 from burnish.runs.manifest import stored_form
+from burnish.runs.plan.episode import play_episode
 from burnish.runs.plan.fast_paths import fast_paths
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
@@ -22,31 +23,36 @@ from burnish.utils.secrets import redact, redact_samples
 _CONTEXT_TOKENS, _END_SEQUENCES = 16, 4
 
 
-def preview(recipe: Recipe, samples: int) -> PlanReport:
+def preview(recipe: Recipe, samples: int, load_weights: bool) -> PlanReport:
     with open_plan(recipe, {}, only_planning=True) as plan:
-        return _report(plan, samples)
+        return _report(plan, samples, load_weights)
 
 
-def _report(plan: Plan, samples: int) -> PlanReport:
+def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     planner = MemoryPlanner.of(plan)
     memory, disk, train = planner.choose(), planner.disk_bytes(), plan.data["train"]
     rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
+    first = train[plan.order[0]]
+    episode = play_episode(plan, first, load_weights) if isinstance(first, Prompt) else None
+    shown = [_sides(row, plan) for row in rows[bool(episode) :] if not plan.recipe.agent]
+    if episode and samples:
+        shown.insert(0, {"episode": list(episode.trajectory.sequences)})
+    warnings = [*data_warnings(plan), *settings_warnings(plan), *disk_warnings(plan, disk)]
     return PlanReport(
         overview=redact(overview(plan)),
         recipe=stored_form(with_settings(plan.recipe, memory.sizes)),
         steps=plan.steps,
         data=redact({split: _describe(split, plan) for split in plan.data}),
-        warnings=redact(
-            [*data_warnings(plan), *settings_warnings(plan), *disk_warnings(plan, disk)]
-        ),
-        samples=redact_samples([list(_sequences(row, plan)) for row in rows]),
+        warnings=redact(warnings + (episode.warnings if episode else [])),
+        samples=redact_samples([list(_sequences(sides, plan)) for sides in shown]),
         peak_bytes=memory.peak,
         memory=memory.parts,
         limit_bytes=memory.limit,
         fits=memory.fits,
         advice=suggestions(planner, memory),
         disk_bytes=disk,
-        rewards=redact(_trials(plan, train[0])),
+        rewards=redact(episode.rewards if episode else _trials(plan, train[0])),
+        episode=redact(episode.lines if episode else []),
         traffic_bytes=planner.traffic_bytes(memory),
         fast_paths=list(
             fast_paths(planner.policy.shape, plan.hardware, plan.recipe.train.deterministic)
@@ -55,11 +61,7 @@ def _report(plan: Plan, samples: int) -> PlanReport:
 
 
 def _trials(plan: Plan, row: Any) -> list[str]:
-    if not (rollouts := plan.algorithm.rollouts):
-        return []
-    if multi_turn := rollouts.trajectories.multi_turn:
-        return plan.rewards.dry_run(row, multi_turn.as_first_turn)
-    return plan.rewards.dry_run(row)
+    return plan.rewards.dry_run(row) if plan.algorithm.rollouts else []
 
 
 def _describe(split: Split, plan: Plan) -> dict[str, Any]:
@@ -80,17 +82,19 @@ def _describe(split: Split, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _sequences(row: TokenizedRow | Prompt, plan: Plan) -> Iterator[dict[str, Any]]:
-    rollouts = plan.algorithm.rollouts
+def _sides(row: TokenizedRow | Prompt, plan: Plan) -> dict[str, list[TokenSequence]]:
     if isinstance(row, Prompt):
+        rollouts = plan.algorithm.rollouts
         tokens = rollouts.trajectories.opening(row) if rollouts else row.tokens
-        sides = {"prompt": [TokenSequence(tokens, (False,) * len(tokens))]}
-    elif row.rejected:
-        sides = {"chosen": list(row.sequences), "rejected": list(row.rejected)}
-    else:
-        is_labeled = plan.recipe.method.row_kind == "labeled"
-        label = ("desirable" if row.label else "undesirable") if is_labeled else "text"
-        sides = {label: list(row.sequences)}
+        return {"prompt": [TokenSequence(tokens, (False,) * len(tokens))]}
+    if row.rejected:
+        return {"chosen": list(row.sequences), "rejected": list(row.rejected)}
+    is_labeled = plan.recipe.method.row_kind == "labeled"
+    label = ("desirable" if row.label else "undesirable") if is_labeled else "text"
+    return {label: list(row.sequences)}
+
+
+def _sequences(sides: dict[str, list[TokenSequence]], plan: Plan) -> Iterator[dict[str, Any]]:
     for label, sequences in sides.items():
         count = len(sequences)
         for number, sequence in enumerate(sequences, start=1):

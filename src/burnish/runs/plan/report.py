@@ -34,6 +34,8 @@ class PlanReport:
     """The most that checkpoints and the result take."""
     rewards: list[str] = field(default_factory=list)
     """A line for each, with what a function or a server made of a trial response."""
+    episode: list[str] = field(default_factory=list)
+    """With an environment or an agent, how one episode went. It is the first of `samples`."""
     traffic_bytes: int = 0
     """With several processes: the most that one is predicted to send while it learns, each step."""
     fast_paths: list[str] = field(default_factory=list)
@@ -45,6 +47,7 @@ class PlanReport:
         sections = {
             "Recipe": [dump_yaml(self.recipe).rstrip()],
             "Data": list(self._data()),
+            "Episode": self.episode,
             "Rewards": self.rewards,
             "Fast paths": self.fast_paths,
             "Warnings": self.warnings,

@@ -239,7 +239,7 @@ class LocalEngine:
 
 
 class LocalSession(Session):
-    """It outlasts a block of `serving`, so a job that is unfinished goes on with the next weights."""
+    """It outlasts a block of `serving`, so an unfinished job goes on with the next weights."""
 
     def __init__(self, engine: LocalEngine) -> None:
         super().__init__()

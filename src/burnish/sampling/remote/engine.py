@@ -17,9 +17,9 @@ from burnish.sampling.remote.adapter_check import check_adapter
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.sampling.remote.client import GenerateRequest, ImagePrompt, WeightSnapshot
 from burnish.sampling.remote.images import image_prompt
-from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.launch import open_pool
 from burnish.sampling.remote.pool import ReplicaPool
+from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.weight_sync import WeightSync
 from burnish.utils.errors import InputError
 
