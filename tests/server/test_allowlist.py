@@ -25,9 +25,9 @@ from burnish.config.markers import ServerRule, ServerSafe, server_choices
 from burnish.config.methods import METHODS, MethodConfig
 from burnish.config.overrides import assign
 from burnish.server.allowlist import RULES, Registry, apply_allowlist
-from burnish.server.errors import HTTPError
 from burnish.server.settings import ServerSettings
 from burnish.utils.errors import InputError
+from burnish.utils.http_error import HTTPError
 from tests.helpers.job_servers import GRPO
 
 JUDGE = {"source": "judge", "url": "http://127.0.0.1:1/v1", "model": "judge"}

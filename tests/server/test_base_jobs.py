@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import Submission
+from burnish.utils.http_error import HTTPError
 from tests.helpers import tiny
 from tests.helpers.job_requests import JOBS, downloaded
 from tests.helpers.job_servers import DPO, SFT, local

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from burnish.chat.detokenizer import IncrementalDetokenizer
 from burnish.templates import ReplyParser
+from burnish.templates.detokenizer import IncrementalDetokenizer
 from tests.helpers.texts import ENCODER
 
 TEXT = st.lists(st.sampled_from([*"ab \n.é日🙂", " blue"]), max_size=20).map("".join)

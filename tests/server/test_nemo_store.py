@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from burnish.data.readers import SUFFIXES
-from burnish.server.errors import HTTPError
 from burnish.server.nemo import commits, datasets
 from burnish.server.uploads import FileChange, UploadStore
+from burnish.utils.http_error import HTTPError
 from tests.helpers.job_servers import local
 from tests.helpers.nemo_clients import KEYS, hub_for, sdk_for
 

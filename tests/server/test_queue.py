@@ -14,7 +14,6 @@ from unittest import mock
 import pytest
 
 from burnish.server import database, scheduler
-from burnish.server.errors import HTTPError
 from burnish.server.job_files import JobFolder, MetricsCache
 from burnish.server.jobs import ResourceRequest, Submission
 from burnish.server.resources import ResourcePool
@@ -23,6 +22,7 @@ from burnish.server.store import FILTERS
 from burnish.server.worker_tasks import ResourceEstimate
 from burnish.utils.child_process import ChildCrashed
 from burnish.utils.errors import InputError, NonFiniteError, ServiceUnavailable
+from burnish.utils.http_error import HTTPError
 from tests.helpers.job_requests import JOBS
 from tests.helpers.job_servers import (
     SFT,

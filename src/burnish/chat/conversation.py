@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from burnish.chat.detokenizer import IncrementalDetokenizer
 from burnish.chat.engine import ChatEngine
 from burnish.chat.model import ChatModel
 from burnish.config.schema import SamplingConfig
@@ -20,6 +19,7 @@ from burnish.data.renderer import TOOLS_OMITTED
 from burnish.data.rows import BadRow
 from burnish.sampling import Request, SamplingParams
 from burnish.templates import ChatTemplateError, Message
+from burnish.templates.detokenizer import IncrementalDetokenizer
 from burnish.templates.reasoning import ReplyDelta
 from burnish.utils.errors import InputError
 from burnish.utils.seeds import derive_seed

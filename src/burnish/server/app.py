@@ -12,13 +12,13 @@ from starlette.responses import Response
 
 from burnish.server import llama_stack, nemo, routes
 from burnish.server.chat import routes as chat
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec, error_response
 from burnish.server.middleware import SecurityMiddleware
 from burnish.server.nemo import hub
 from burnish.server.service import Service
 from burnish.server.ui import routes as ui
 from burnish.utils.errors import InputError
+from burnish.utils.http_error import HTTPError
 
 APIS: list[ApiSpec] = [
     nemo.API,  # Routes are tried in order, and its clients poll most.

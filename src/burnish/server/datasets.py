@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from burnish.server.database import Database
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import EVERY_KEY
 from burnish.server.uploads import FileListing, UploadStore
+from burnish.utils.http_error import HTTPError
 
 _ONE = "owner = ? AND dataset = ?"
 

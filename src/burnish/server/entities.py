@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.server.database import Database, now
-from burnish.server.errors import HTTPError
+from burnish.utils.http_error import HTTPError
 
 _ONE = "owner = ? AND kind = ? AND namespace = ? AND name = ?"
 

@@ -10,12 +10,12 @@ from typing import Any
 from burnish.config import Recipe, load_recipe
 from burnish.server.allowlist import Registry, apply_allowlist
 from burnish.server.database import now
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import JobRecord, Submission
 from burnish.server.planner import Planner
 from burnish.server.quota import bytes_in
 from burnish.server.workspace import Workspace
 from burnish.utils.errors import BurnishError, InputError
+from burnish.utils.http_error import HTTPError
 
 IsDisconnected = Callable[[], Awaitable[bool]]
 

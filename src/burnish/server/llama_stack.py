@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from burnish.importers import llama_stack
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec, Json, ServiceDep, read_json, submit
 from burnish.server.job_files import result_metrics
 from burnish.server.jobs import JobRecord, Submission
@@ -19,6 +18,7 @@ from burnish.server.nemo.datasets import find_splits, training_rows
 from burnish.server.nemo.schemas import Label
 from burnish.server.outputs import output_name
 from burnish.server.service import Service
+from burnish.utils.http_error import HTTPError
 
 _PREFIXES = ("/v1/post-training", "/v1alpha/post-training")
 _STATUSES = {"queued": "scheduled", "running": "in_progress", "cancelling": "in_progress"}

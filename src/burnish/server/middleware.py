@@ -11,10 +11,10 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec, error_response
 from burnish.server.peers import is_same_user
 from burnish.server.settings import ServerSettings, is_loopback
+from burnish.utils.http_error import HTTPError
 
 _AUTHORITY = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d{1,5})?")
 _BASE64_GROWTH = 4 / 3

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import JobRecord
 from burnish.server.store import JobStore
+from burnish.utils.http_error import HTTPError
 
 DEFAULT_NAMESPACE = "default"
 

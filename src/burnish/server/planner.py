@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import psutil
 
 from burnish.server import worker_tasks
-from burnish.server.errors import HTTPError
 from burnish.server.resources import host_memory
 from burnish.server.settings import ServerSettings
 from burnish.server.worker_tasks import ResourceEstimate
@@ -23,6 +22,7 @@ from burnish.server.workers import child_environment
 from burnish.utils.child_process import ChildCrashed, ChildProcess
 from burnish.utils.console import format_gib
 from burnish.utils.errors import BurnishError
+from burnish.utils.http_error import HTTPError
 
 log = logging.getLogger(__name__)
 

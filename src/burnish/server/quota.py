@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from burnish.server.errors import HTTPError
 from burnish.server.settings import ServerSettings
+from burnish.utils.http_error import HTTPError
 
 _FREE_SPACE_FRACTION = 0.8
 

@@ -21,12 +21,13 @@ from burnish.config.methods import METHODS
 from burnish.config.serialization import parse_yaml
 from burnish.server.allowlist import ALLOWED_GRADERS, ALLOWED_TASKS
 from burnish.server.datasets import UploadedDataset, shared_name
-from burnish.server.errors import HTTPError
-from burnish.server.http import MAX_DEPTH, ApiSpec, Json, ServiceDep, read_json, submit
+from burnish.server.http import ApiSpec, Json, ServiceDep, read_json, submit
 from burnish.server.jobs import JobRecord, Status, Submission
 from burnish.server.service import Service
 from burnish.server.uploads import sizes_in
 from burnish.utils.errors import InputError
+from burnish.utils.http_error import HTTPError
+from burnish.utils.json_body import MAX_DEPTH
 
 router = APIRouter(tags=["burnish"])
 API = ApiSpec(router, uploads=r"/api/v1/datasets/[^/]+/[^/]+/files/.+", public="/health")

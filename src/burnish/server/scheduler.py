@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Literal
 
 from burnish.server.database import now
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import JobRecord
 from burnish.server.quota import bytes_in
 from burnish.server.resources import Allocation
@@ -24,6 +23,7 @@ from burnish.utils.errors import (
     ServiceUnavailable,
     WriteError,
 )
+from burnish.utils.http_error import HTTPError
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from typing import Self
 
-from burnish.server.errors import HTTPError
 from burnish.server.intake import IsDisconnected, JobIntake
 from burnish.server.jobs import JobRecord, Submission
 from burnish.server.planner import Planner
@@ -13,6 +12,7 @@ from burnish.server.scheduler import JobScheduler
 from burnish.server.settings import ServerSettings
 from burnish.server.workers import WorkerPool
 from burnish.server.workspace import Workspace
+from burnish.utils.http_error import HTTPError
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from burnish.server.database import Database
-from burnish.server.errors import HTTPError
 from burnish.server.jobs import EVERY_KEY, LABELS, JobRecord, Submission
 from burnish.utils.errors import did_you_mean
+from burnish.utils.http_error import HTTPError
 
 FILTERS = ("status", "api", "owner", *LABELS)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from burnish.server.errors import HTTPError
 from burnish.storage.atomic import fsync
+from burnish.utils.http_error import HTTPError
 
 _REPOSITORY = re.compile(r"(\w[\w.@+-]{0,95})/(\w[\w.@+-]{0,95})", re.ASCII)
 _PART = re.compile(r"(?!\.\.?\Z)[^\x00-\x1f\x7f\ud800-\udfff/\\]+")

@@ -17,7 +17,6 @@ from burnish.server.allowlist import Registry, apply_allowlist
 from burnish.server.database import Database
 from burnish.server.datasets import DatasetStore
 from burnish.server.entities import EntityStore
-from burnish.server.errors import HTTPError
 from burnish.server.job_files import JobFolder, MetricsCache, Record
 from burnish.server.jobs import EVERY_KEY, JobRecord
 from burnish.server.outputs import find_output
@@ -29,6 +28,7 @@ from burnish.server.snapshots import SnapshotStore
 from burnish.server.store import JobStore
 from burnish.server.uploads import UploadStore
 from burnish.utils.errors import InputError, did_you_mean
+from burnish.utils.http_error import HTTPError
 
 DATABASE = "server.sqlite"
 _LOCK_FILE = "server.lock"

@@ -1,20 +1,24 @@
 """Sample a request's replies, as the `choices` of OpenAI's chunks."""
 
-import json
 import secrets
 import string
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
-from burnish.chat.detokenizer import IncrementalDetokenizer
+import torch
+
 from burnish.chat.engine import ChatEngine
 from burnish.chat.model import ChatModel
+from burnish.chat_api import responses
+from burnish.chat_api.constraints import Constraint
+from burnish.chat_api.errors import ChatError
+from burnish.chat_api.request import JsonObject
 from burnish.sampling import Generation, Request, SamplingParams
-from burnish.sampling.local.sequence import SequenceState
-from burnish.server.chat.constraints import CallConstraint
+from burnish.sampling.local.sequence import SequenceState, TokenFilter
 from burnish.server.chat.prompts import ChatPrompt
-from burnish.server.chat.request import ChatError, ChatRequest, JsonObject
+from burnish.server.chat.request import ChatRequest
 from burnish.templates import ParsedReply, ReplyParser
+from burnish.templates.detokenizer import IncrementalDetokenizer
 from burnish.utils.seeds import derive_seed
 
 DEFAULT_TOKENS = 4096
@@ -36,7 +40,7 @@ class ChatCompletion:
             top_k=max(request.top_k, 0),
             repetition_penalty=request.repetition_penalty,
         )
-        self._constraint = CallConstraint(model, request)
+        self._constraint = Constraint(model.encoder, model.stop_ids, request, request.model)
         parser = model.encoder.parser
         self._choices = [_Choice(index, parser, request, prompt) for index in range(request.n)]
         self._generation: Generation | None = None
@@ -49,8 +53,7 @@ class ChatCompletion:
 
     @property
     def usage(self) -> JsonObject:
-        prompt, reply = len(self._prompt.tokens), sum(len(c.tokens) for c in self._choices)
-        return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+        return responses.usage(len(self._prompt.tokens), sum(len(c.tokens) for c in self._choices))
 
     def start(self, engine: ChatEngine) -> None:
         self._generation = engine.submit(self.model, *self.work)
@@ -94,10 +97,7 @@ class ChatCompletion:
         if (room := self._params.max_new_tokens - len(choice.tokens)) < 1:
             return []
         request = Request((*self._prompt.tokens, *choice.tokens), (seed,), self._prompt.images)
-        params, allowed = (
-            replace(self._params, max_new_tokens=room),
-            self._constraint.token_filter(calls),
-        )
+        params, allowed = replace(self._params, max_new_tokens=room), self._token_filter(calls)
         self._generation = generation = engine.submit(self.model, request, params, allowed)
         while not generation.done():
             yield None
@@ -107,6 +107,15 @@ class ChatCompletion:
             choice.add(row, index)
         choice.is_truncated = not row.stopped
         return self._constraint.form.extract(choice.text.text[start:]).functions
+
+    def _token_filter(self, calls: Sequence[JsonObject]) -> TokenFilter:
+        matcher = self._constraint.matcher_for_same_calls(calls)
+
+        def allowed(tokens: Sequence[int]) -> torch.Tensor:
+            matcher.consume_tokens(list(tokens[-1:]))
+            return torch.from_numpy(self._constraint.mask(matcher))
+
+        return allowed
 
 
 class _Choice:
@@ -131,7 +140,7 @@ class _Choice:
             if self._prompt.tools:  # The text may yet turn out to be a call, so it waits.
                 continue
             if any(piece):
-                yield self._piece(_delta(*piece))
+                yield self._piece(responses.delta(*piece))
             if self.is_over:
                 yield self._piece({}, "length" if self.is_truncated else "stop")
 
@@ -139,8 +148,7 @@ class _Choice:
         self.tokens.append(row.tokens[index])
         if row.tokens[index] not in row.params.stop_ids:
             token = self.text.add(row.tokens[index])
-            described = {"token": token, "bytes": list(token.encode()), "top_logprobs": []}
-            self._logprobs.append(described | {"logprob": row.logprobs[index]})
+            self._logprobs.append(responses.token_logprob(token, row.logprobs[index]))
 
     def parsed(self) -> ParsedReply:
         return self._parser.parse(self._prompt.text, self.text.text, self._prompt.tools)
@@ -158,20 +166,13 @@ class _Choice:
         del self.tokens[count:], self._logprobs[count:]
 
     def ending(self, reply: ParsedReply, calls: Sequence[JsonObject]) -> Iterator[JsonObject]:
-        delta = _delta(reply.reasoning, reply.content.lstrip())
-        listed = [_tool_call(index, function) for index, function in enumerate(calls)]
-        yield self._piece(delta | ({"tool_calls": listed} if listed else {}))
+        listed = [{"id": _call_id(), "type": "function", "function": call} for call in calls]
+        yield self._piece(responses.delta(reply.reasoning, reply.content.lstrip(), listed))
         yield self._piece({}, "length" if self.is_truncated else "tool_calls" if calls else "stop")
 
     def _piece(self, delta: JsonObject, finish_reason: str | None = None) -> JsonObject:
-        logprobs = {"content": self._logprobs, "refusal": None} if self._request.logprobs else None
-        self._logprobs = []
-        return {
-            "index": self._index,
-            "delta": delta,
-            "logprobs": logprobs,
-            "finish_reason": finish_reason,
-        }
+        logprobs, self._logprobs = self._logprobs if self._request.logprobs else None, []
+        return responses.piece(self._index, delta, logprobs, finish_reason)
 
 
 def _max_new_tokens(request: ChatRequest, prompt: int, context: int) -> int:
@@ -186,14 +187,6 @@ def _max_new_tokens(request: ChatRequest, prompt: int, context: int) -> int:
     raise ChatError(message, param, "context_length_exceeded")
 
 
-def _delta(reasoning: str, answer: str) -> JsonObject:
-    parts = {"reasoning_content": reasoning, "content": answer}
-    return {name: text for name, text in parts.items() if text}
-
-
-def _tool_call(index: int, function: JsonObject) -> JsonObject:
+def _call_id() -> str:
     # Some templates insist on ids of nine letters or digits.
-    call_id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))
-    arguments = json.dumps(function["arguments"], ensure_ascii=False)
-    call = {"name": function["name"], "arguments": arguments}
-    return {"index": index, "id": call_id, "type": "function", "function": call}
+    return "".join(secrets.choice(string.ascii_letters) for _ in range(9))

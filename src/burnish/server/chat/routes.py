@@ -9,12 +9,13 @@ from fastapi import APIRouter, FastAPI, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from burnish.server.chat import responses
+from burnish.chat_api import responses
+from burnish.chat_api.errors import ChatError, error_body, field_error
 from burnish.server.chat.request import ChatRequest, model_not_found
 from burnish.server.chat.scheduler import ChatScheduler, QueuedChat
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec, Json, ServiceDep, read_json
 from burnish.server.service import Service
+from burnish.utils.http_error import HTTPError
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,18 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 def _error_response(error: HTTPError) -> Response:
-    error = responses.as_chat_error(error)
-    return Json(responses.error_body(error), error.status)
+    error = _as_chat_error(error)
+    return Json(error_body(error), error.status)
+
+
+def _as_chat_error(error: HTTPError) -> ChatError:
+    if isinstance(error, ChatError):
+        return error
+    if error.problems:
+        problem = error.problems[0]
+        return field_error(problem["loc"][1:], problem, ChatRequest.model_fields)
+    code = "invalid_api_key" if error.status == 401 else None
+    return ChatError(error.message, code=code, status=error.status)
 
 
 router = APIRouter(tags=["openai"], lifespan=_lifespan)

@@ -14,8 +14,10 @@ from itertools import count
 from multiprocessing import Pipe
 from typing import Any
 
+from burnish.chat_api.errors import ChatError
+from burnish.chat_api.request import JsonObject
 from burnish.server import worker_tasks
-from burnish.server.chat.request import ChatError, ChatRequest, JsonObject, model_not_found
+from burnish.server.chat.request import ChatRequest, model_not_found
 from burnish.server.resources import HOST_MEMORY_PER_GPU, ResourcePool
 from burnish.server.service import Service
 from burnish.server.settings import ServerSettings

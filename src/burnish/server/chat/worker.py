@@ -19,11 +19,13 @@ import torch
 
 from burnish.chat.engine import MAX_ADAPTERS, ChatEngine
 from burnish.chat.model import ChatModel
+from burnish.chat_api.errors import ChatError
+from burnish.chat_api.request import JsonObject
 from burnish.models.memory import RUNTIME_BYTES
 from burnish.models.runtime import release_memory
 from burnish.server.chat.completion import ChatCompletion
 from burnish.server.chat.prompts import build_prompt
-from burnish.server.chat.request import ChatError, ChatRequest, JsonObject
+from burnish.server.chat.request import ChatRequest
 from burnish.trainer.sizes import USABLE_MEMORY
 from burnish.utils.console import format_gib
 from burnish.utils.errors import BurnishError, InputError

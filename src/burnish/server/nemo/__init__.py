@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec
 from burnish.server.nemo import configs, entities, jobs, models
+from burnish.utils.http_error import HTTPError
 
 _SECTIONS = ("customization", "datasets", "datastore", "namespaces", "projects")
 

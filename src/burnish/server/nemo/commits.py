@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.server.errors import HTTPError
-from burnish.server.http import check_json
 from burnish.server.uploads import FileChange, checked_path
+from burnish.utils.http_error import HTTPError
+from burnish.utils.json_body import check_json
 
 CHUNK_BYTES = 2**20
 """This much is read at once. It is also the longest line, leaving its file's content aside."""

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import APIRouter, Query
 from starlette.responses import Response
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import Json, ServiceDep
 from burnish.server.nemo.schemas import ByAgeOrName, Item, ListQuery
 from burnish.server.outputs import ModelName
 from burnish.server.service import Service
 from burnish.utils.errors import did_you_mean
+from burnish.utils.http_error import HTTPError
 
 router = APIRouter(prefix="/customization")
 

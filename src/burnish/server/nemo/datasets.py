@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from burnish.server.errors import HTTPError
 from burnish.server.outputs import DEFAULT_NAMESPACE
 from burnish.server.service import Service
 from burnish.utils.errors import InputError
+from burnish.utils.http_error import HTTPError
 
 HUB_SCHEME = "hf://datasets/"
 SUFFIXES = ("jsonl", "ndjson", "json", "csv", "tsv", "parquet")

@@ -11,11 +11,12 @@ from starlette.responses import Response
 
 from burnish.server.database import now
 from burnish.server.entities import Entity
-from burnish.server.errors import HTTPError
-from burnish.server.http import Json, ServiceDep, check_json
+from burnish.server.http import Json, ServiceDep
 from burnish.server.nemo.datasets import HUB_SCHEME
 from burnish.server.nemo.schemas import NAME, ByAgeOrName, Label, ListQuery, Metadata, Name
 from burnish.server.outputs import DEFAULT_NAMESPACE
+from burnish.utils.http_error import HTTPError
+from burnish.utils.json_body import check_json
 
 router = APIRouter()
 

@@ -11,13 +11,13 @@ from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel
 from starlette.responses import FileResponse, Response
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import ApiSpec, Json, ServiceDep
 from burnish.server.nemo.commits import read_commit
 from burnish.server.nemo.schemas import Name
 from burnish.server.outputs import DEFAULT_NAMESPACE, find_output, output_name
 from burnish.server.service import Service
 from burnish.server.uploads import Stamp, checked_path, hash_of, stamps_in
+from burnish.utils.http_error import HTTPError
 
 _ROOT = "/v1/hf"
 _MAIN = "main"

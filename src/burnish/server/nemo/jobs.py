@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request
 from starlette.responses import Response
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import Json, ServiceDep, read_json, submit
 from burnish.server.jobs import Status
 from burnish.server.nemo.configs import FinetuningType, TrainingType, registered_name
@@ -15,6 +14,7 @@ from burnish.server.nemo.datasets import locate
 from burnish.server.nemo.schemas import ByAge, ListQuery
 from burnish.server.nemo.serializers import container_logs, serialize_job, status_details
 from burnish.server.service import Service
+from burnish.utils.http_error import HTTPError
 
 router = APIRouter(prefix="/customization/jobs")
 

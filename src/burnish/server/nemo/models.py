@@ -8,12 +8,12 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
-from burnish.server.errors import HTTPError
 from burnish.server.http import Json, ServiceDep
 from burnish.server.jobs import JobRecord
 from burnish.server.nemo.configs import registered_name
 from burnish.server.nemo.schemas import MAX_PAGE_SIZE, ByAgeOrName, Item, ListQuery, PageSize
 from burnish.server.outputs import ModelName, find_output, output_name
+from burnish.utils.http_error import HTTPError
 
 router = APIRouter(prefix="/models")
 

@@ -15,10 +15,11 @@ from starlette.responses import Response
 
 from burnish.server.allowlist import MODEL_KEYS
 from burnish.server.datasets import shared_name
-from burnish.server.errors import HTTPError
-from burnish.server.http import ApiSpec, Json, ServiceDep, check_json
+from burnish.server.http import ApiSpec, Json, ServiceDep
 from burnish.server.jobs import JobRecord
 from burnish.server.routes import model_archive, read_recipe
+from burnish.utils.http_error import HTTPError
+from burnish.utils.json_body import check_json
 
 TICKET_SECONDS = 60.0
 _MAX_TICKETS = 1000

@@ -1,4 +1,4 @@
-"""The error with which the server refuses a request."""
+"""The error with which a server refuses a request."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

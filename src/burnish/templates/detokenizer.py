@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from burnish.templates import ReplyParser
 from burnish.templates.reasoning import ReplyDelta, partial_match_length
+from burnish.templates.reply_parser import ReplyParser
 
 
 class IncrementalDetokenizer:
