@@ -20,6 +20,7 @@ from burnish.sampling.remote.logprobs import connect
 from burnish.sampling.remote.pool import ReplicaPool
 from burnish.sampling.remote.process import ServerProcess
 from burnish.sampling.remote.replica import Replica, ReplicaLimits
+from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.vllm import VllmClient
 from burnish.utils.errors import ServiceUnavailable
 from tests.helpers import tiny
@@ -137,8 +138,8 @@ def test_seeds_repeat_stop_ids_hold_and_the_checkpoints_defaults_do_not(url, run
     fleet, weights = running[1], weights_in(exported)
     fleet.load(weights, wake=False)
     settings = SamplingParams(12, frozenset(range(4, 10)), top_p=0.9, repetition_penalty=1.2)
-    (group,) = fleet.sample(weights, [Request((1, 20), tuple(range(16)))], settings)
-    ((alone,),) = fleet.sample(weights, [Request((1, 20), (5,))], settings)
+    (group,) = RemoteSession(fleet, weights, None)([Request((1, 20), tuple(range(16)))], settings)
+    ((alone,),) = RemoteSession(fleet, weights, None)([Request((1, 20), (5,))], settings)
     assert alone.tokens == group[5].tokens and len({r.tokens for r in group}) > 8
     assert any(response.stop_reason == "stop" for response in group)
     for response in group:
@@ -152,7 +153,7 @@ def test_new_weights_outlast_sleep_and_a_cached_prompt(url, running, exported, t
     fleet, request = running[1], Request(LONG_PROMPT, (0,))
     greedy = SamplingParams(1, temperature=0)
     fleet.load(old := weights_in(exported), wake=False)
-    ((before,),) = fleet.sample(old, [request], greedy)
+    ((before,),) = RemoteSession(fleet, old, None)([request], greedy)
     model = tiny.plain(tiny.save_model(tmp_path / "new", head_dim=64, tie_word_embeddings=False))
     model.model.layers[0].self_attn.v_proj.weight.data.neg_()
     hidden = model.model(torch.tensor([LONG_PROMPT])).last_hidden_state[0, -1].detach()
@@ -161,7 +162,7 @@ def test_new_weights_outlast_sleep_and_a_cached_prompt(url, running, exported, t
     new = replace(weights_in(tmp_path / "new"), version=1)
     for wake in (False, True):
         fleet.load(new, wake)
-        ((after,),) = fleet.sample(new, [request], greedy)
+        ((after,),) = RemoteSession(fleet, new, None)([request], greedy)
         assert before.tokens != after.tokens == (7,)
         expected = plain_logprobs(new.folder, (*LONG_PROMPT, 7), len(LONG_PROMPT))
         assert after.logprobs == pytest.approx(expected, abs=GAP)

@@ -60,6 +60,7 @@ def sample_records(
                 "advantage": advantage.item(),
                 "tokens": len(t.tokens),
                 "stop_reason": t.finish_reason,
+                **({"failure": t.failure} if t.failure else {}),
             }
             yield with_logged(record, t.extras)
 
