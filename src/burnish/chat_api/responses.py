@@ -77,6 +77,11 @@ async def stream(
     yield "data: [DONE]\n\n"
 
 
+def named_events(events: Iterable[JsonObject]) -> str:
+    """Write a whole stream whose events are named after their types, as newer APIs' are."""
+    return "".join(f"event: {event['type']}\n{_event(event)}" for event in events)
+
+
 def _envelope(request: BaseChatRequest, kind: str) -> JsonObject:
     reply_id = f"chatcmpl-{secrets.token_hex(12)}"
     return {"id": reply_id, "object": kind, "created": int(time.time()), "model": request.model}
