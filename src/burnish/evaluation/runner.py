@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, chdir
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -58,8 +57,7 @@ class EvalRunner:
                 log.info("Evaluating %s on %s: %s.", model.name, name, count)
                 key = repr([task.fingerprint, (self.seed, *engine.identity)]).encode()
                 subfolder = f"{task.config.slug[:80]}-{xxhash.xxh3_64_hexdigest(key)}"
-                sample = partial(engine.sample, task)
-                runner = TaskRunner(task, sample, engine.slots(task), self.seed)
+                runner = TaskRunner(task, engine.session(task), engine.slots(task), self.seed)
                 scores = runner.run(folder / subfolder)
                 result.tasks[name] = replace(scores, folder=given / subfolder)
             replace(result, tasks=earlier.tasks | result.tasks).save()
