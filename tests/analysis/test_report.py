@@ -48,6 +48,10 @@ class Page(HTMLParser):
     def __getitem__(self, section):
         return " ".join(" ".join(self.texts[section]).split())
 
+    def data(self, section):
+        """What the page's script draws in the section."""
+        return json.loads(next(text for text in self.texts[section] if text.startswith("[{")))
+
     def values(self, attribute):
         return [given[attribute] for _, given in self.elements if attribute in given]
 
@@ -77,10 +81,12 @@ def test_an_rl_run_with_its_base_beside_it(recipe, model_folder):
     moved = burnish.diff(model_folder(), "run")
     assert f"{name}: {moved.tensors[name].sparsity:.2%}" in page.values("title")
     assert f"{moved.sparsity:.2%}" in page["weights"]
-    texts = page.texts["samples"]
-    for first, second in zip(base.responses(), tuned.responses(), strict=True):
-        card = texts[texts.index(first["prompt"]) :][:40]
-        assert all(r["response"] in card for r in (first, second) if r["response"])
+    (samples,) = page.data("samples")
+    for card, *pair in zip(samples["cards"], base.responses(), tuned.responses(), strict=True):
+        shown = [
+            (e["opening"][0]["content"], e["messages"][0]["content"]) for e in card["episodes"]
+        ]
+        assert shown == [(response["prompt"], response["response"]) for response in pair]
     assert {"Chart: Reward", "Chart: Lengths on new"} <= {*page.values("alt")}
     assert "No evaluation holds" not in page["samples"]
 
@@ -110,7 +116,9 @@ def test_tasks_in_training_and_the_showcase(offline, recipe):
     assert [name for name in page.values("alt") if ": reward" in name or "Held" in name] == [
         "Chart: new, 6 problems: reward"
     ]
-    assert "user: why" in page["samples"] and "No evaluation holds" not in page["samples"]
+    (reply,) = page.data("samples")[-1]["cards"][0]["episodes"]
+    assert reply["opening"] == [{"role": "user", "content": "why"}]
+    assert "No evaluation holds" not in page["samples"]
 
 
 def test_a_method_that_it_has_never_heard_of(old):
@@ -122,8 +130,24 @@ def test_a_method_that_it_has_never_heard_of(old):
         old / "run/metrics.jsonl", [{"step": 1, **logged}, {"step": 2, **logged, **held_out}]
     )
     page = Page(burnish.report("old/run", weights=False))
-    assert {"Chart: Loss", "Chart: Preference accuracy", "Chart: Margin"} <= {*page.values("alt")}
+    assert {"Chart: Loss", "Chart: Accuracy", "Chart: Margin"} <= {*page.values("alt")}
     assert "novel" in page["top"] and "75.0% 60.0% to 90.0%" in page["scores"]
+
+
+def test_every_reward_and_logged_metric_has_a_curve(old):
+    logged = {"reward": 1, "reward_sql": 1, "turns": 2, "tool_errors": 0, "agent_failures": 0}
+    logged |= {"test_pass_rate": 0.5, MARKUP: 3, "seconds": 1, "seconds_in_tools": 1, "lr": 0.1}
+    held_out = Estimate(0.75, 0.6, 0.9).as_metrics("eval_reward") | {"eval_problems": 4}
+    last = {"step": 2, "reward_sql_failures": 3, **logged, **held_out}
+    write_rows(old / "run/metrics.jsonl", [{"step": 1, **logged}, last])
+    charts = Page(burnish.report("old/run", weights=False)).values("alt")
+    assert [title.removeprefix("Chart: ") for title in charts[1:-1]] == [
+        *("Reward", "reward_sql", "reward_sql_failures", "Turns per episode"),
+        *("Tool errors per episode", "Episodes whose agent failed", "test_pass_rate", MARKUP),
+        *("seconds_in_tools", "Learning rate"),
+    ]
+    failures = band(read_inputs([old / "run"]).runs, "reward_sql_failures", 1)
+    assert [point.value for point in failures.values()] == [0, 3]
 
 
 def test_a_long_run_is_averaged_in_blocks(old):
@@ -147,7 +171,8 @@ def test_a_study_shows_its_own_figures():
     name = "model.embed_tokens.weight"
     mean = fmean(json.loads(file.read_text())["tensors"][name]["sparsity"] for file in files)
     assert f"{name}: {mean:.2%}" in page.values("title")
-    assert re.search(r"new 0 Base .*? usual, seed 2 .*? half, seed 2 ", page["samples"])
+    shown = page.data("samples")[-1]["cards"][0]["episodes"]
+    assert [e["model"][0] for e in shown] == ["Base", "usual, seed 2", "half, seed 2"]
     with pytest.raises(burnish.InputError, match="a page of its own"):
         burnish.report(["out", "out/runs/usual-seed1"])
 
@@ -163,7 +188,7 @@ def test_stored_runs_of_an_earlier_version(old):
     page, stored = Page("report.html"), json.loads((old / "diff.json").read_text())
     assert f"{stored['sparsity']:.2%}" in page["weights"]
     assert {"Chart: Reward", "Chart: Margin"} <= {*page.values("alt")}
-    assert "Nothing has been scored" in page["scores"] and ":zr74b93" in page["samples"]
+    assert "Nothing has been scored" in page["scores"] and ":zr74b93" in page["episodes"]
 
 
 def test_rewards_that_differ_are_shown(old):
@@ -183,9 +208,10 @@ def test_text_stays_text_and_nothing_comes_from_outside(old):
         [record | {"prompt": chat, "response": f"{MARKUP}\x1b\x00\ud800"} for record in records],
     )
     page = Page(burnish.report(run, weights=False))
-    assert MARKUP + r"\x1b\x00\ud800" in page.texts["samples"] and run.name in page.texts["top"]
+    (reply,) = page.data("episodes")[0]["episodes"][0]["messages"]
+    assert reply["content"] == MARKUP + r"\x1b\x00\ud800" and run.name in page.texts["top"]
     tags = [tag for tag, _ in page.elements]
-    assert tags.count("script") == 1 and not {"u", "link"} & {*tags}
+    assert tags.count("script") == 2 and not {"u", "link"} & {*tags}
     assert not page.values("onerror") + page.values("onclick")
     assert all(source.startswith("data:image/svg+xml") for source in page.values("src"))
     assert all(target.startswith("#") for target in page.values("href"))
@@ -222,6 +248,7 @@ def test_what_cannot_be_shown_is_said(old):
         ({}, ["old"], "Did you mean old/dpo-run?"),
         ({}, ["old/run", "--to", "old/run/metrics.jsonl"], "is not an HTML file"),
         ({}, ["old/run", "--no-weights", "--to", "old/rows.jsonl/a.html"], "cannot use"),
+        ({}, ["old/run", "--episodes", "0"], "give 1 or more"),
         ({"format_version": 2}, ["old/run"], "newer Burnish"),
         ({"recipe": []}, ["old/run"], "is damaged"),
     ],

@@ -64,6 +64,7 @@ READING_A_JOB = [
     "GET /v1/hf/api/models/team/tuned/tree/ID",
     "GET /v1/hf/team/tuned/resolve/ID/model.safetensors",
     "GET /page/jobs/ID/copy",
+    "GET /page/jobs/ID/episodes",
     "POST /page/jobs/ID/ticket",
 ]
 CHANGING_A_JOB = [
@@ -280,8 +281,8 @@ def test_a_failing_reward_shows_neither_its_folder_nor_its_secret(
     reward = {"source": f"{tmp_path}/grading.py:grade", "args": {"login": "${env.MY_AUTH}"}}
     with local(tmp_path, model_folder(), rewards={"house": reward}) as server:
         job = server.finished(GRPO | {"reward": "house", "train": {"steps": 1, "batch_size": 12}})
-        for part in ("logs", "samples"):
-            text = server.client.get(f"{JOBS}/{job['id']}/{part}").text
+        for path in (f"{JOBS}/ID/logs", f"{JOBS}/ID/samples", "/page/jobs/ID/episodes?limit=99"):
+            text = server.client.get(path.replace("ID", job["id"])).text
             assert "was refused" in text and "grading.py" in text
             assert str(tmp_path) not in text and "open-sesame" not in text
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tarfile
 import threading
 from dataclasses import replace
@@ -11,25 +10,19 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from burnish.config.methods import METHODS, MethodConfig
 from burnish.config.serialization import parse_yaml
 from burnish.server.jobs import Submission
 from burnish.server.ui import routes
-from tests.helpers import job_servers, tiny
+from tests.helpers import episodes, job_servers, tiny
+from tests.helpers.training import write_rows
 
 pytestmark = pytest.mark.slow
 
 KEY, OTHER_KEY = "a-key-for-the-page", "a-key-for-someone-else"
 HTML = '<img src=x onerror="window.ran=1"><b id=bold>b</b></pre><script>window.ran=1</script>'
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 PATIENCE = 1000 * job_servers.PATIENCE
 
 
@@ -54,11 +47,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    expect.set_options(timeout=PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET, timeout=PATIENCE)
+    with episodes.chromium(PATIENCE) as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -212,12 +202,42 @@ def test_curves_and_samples_are_the_runs_and_html_stays_text(page, server, finis
     samples = server.client.get(f"/api/v1/jobs/{finished}/samples").json()["samples"]
     responses = [sample["response"] for sample in samples]
     assert all(HTML in response for response in responses[-2:])
-    expect(page.locator(".response")).to_have_text(responses[-8:])
+    latest = sorted(samples, key=lambda sample: -sample["step"])[:8]
+    expect(page.locator(".response .text")).to_have_text([sample["response"] for sample in latest])
     expect(page.locator(".prompt").first).to_contain_text(HTML)
-    for button, start in [("First", 0), ("Next", 8), ("Previous", 0)]:
-        press(page, button)
-        expect(page.locator(".response")).to_have_text(responses[start : start + 8])
+    page.get_by_label("Sort by").select_option("earliest")
+    for button, start in [("Next", 8), ("Previous", 0)]:
+        page.get_by_role("button", name=button).first.click()
+        expect(page.locator(".response .text")).to_have_text(responses[start : start + 8])
     assert page.title() == f"{HTML} · Burnish"
+
+
+def test_a_running_jobs_episodes_are_filtered_and_stay_still_while_they_are_read(page, server):
+    job = server.finished()
+    run, records = (
+        server.service.folder(server.service.get(job["id"])).run,
+        episodes.agent_records(3),
+    )
+    episodes.fail(records[1], f"raised {HTML} in {server.service.settings.dir}/agent.py")
+    write_rows(run.samples.path, episodes.as_written(records[:16]))
+    write_rows(run.showcase.path, [{"prompt": "why", "answer": HTML}])
+    write_rows(
+        run.metrics.path, [{"step": 1, "reward_sql": 1, "tool_errors": 0, HTML: 2, "seconds": 1}]
+    )
+    page.route(f"**/api/v1/jobs/{job['id']}", lambda r: r.fulfill(json=job | {"status": "running"}))
+    page.goto(f"/#/jobs/{job['id']}")
+    expect(page.locator("figcaption b")).to_have_text(["reward_sql", "tool_errors", HTML])
+    expect(page.get_by_label("Replies of the finished model")).to_contain_text(HTML)
+    section = page.get_by_label("Episodes", exact=True)
+    section.get_by_text("System prompt").first.click()
+    run.samples.append(episodes.as_written(records[16:]))
+    newer = section.get_by_role("button", name="Show 8 newer episodes")
+    expect(newer).to_be_visible()
+    expect(section.get_by_text(episodes.SYSTEM["content"])).to_be_visible()
+    newer.click()
+    expect(section.locator("article").first).to_contain_text("Step 3, group 0")
+    section.get_by_label("Outcome").select_option(label="failed (1)")
+    expect(section.locator(".failure")).to_have_text(f"raised {HTML} in agent.py")
 
 
 def test_a_copy_of_a_job_has_its_recipe(page, server, finished):

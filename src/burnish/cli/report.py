@@ -15,9 +15,15 @@ def report(
         typer.Option(metavar="FILE", help="Default: report.html, in the folder if there is one."),
     ] = None,
     weights: Annotated[bool, typer.Option(help="Compare each run's weights with its base.")] = True,
+    episodes: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Episodes of each run to include. Default: about 8 MB."),
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write one self-contained HTML page: curves, scores, sparsity, lengths and samples."""
+    """Write one self-contained HTML page: curves, scores, sparsity, lengths and episodes."""
     with handle_errors():
-        path = burnish.report(runs, to, weights=weights, trust_remote_code=trust_remote_code)
+        path = burnish.report(
+            runs, to, weights=weights, episodes=episodes, trust_remote_code=trust_remote_code
+        )
     print(f"The report is in {path}")

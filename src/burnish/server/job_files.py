@@ -6,12 +6,14 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
+from burnish.analysis.episodes.index import EpisodeIndex
 from burnish.storage import RunDir
 from burnish.storage.summary import BEST_STEP
 
@@ -20,6 +22,7 @@ Record = dict[str, Any]
 _MAX_BYTES = 2**20
 _MAX_CACHED_LINES = 200_000
 _MAX_CACHED_FILES = 1000
+_MAX_INDEXES = 16
 
 
 class JobFolder:
@@ -99,6 +102,20 @@ class MetricsCache:
             self._files[path] = cached
             self._lines += len(cached.records)
         return cached.records
+
+
+class EpisodeIndexes:
+    """The indexes of the samples that were last looked at. One thread at a time uses each."""
+
+    def __init__(self) -> None:
+        self._of = lru_cache(_MAX_INDEXES)(lambda path: (threading.Lock(), EpisodeIndex(path)))
+
+    @contextmanager
+    def refreshed(self, path: Path) -> Iterator[EpisodeIndex]:
+        lock, index = self._of(path)
+        with lock:
+            index.refresh()
+            yield index
 
 
 def result_metrics(lines: list[Record], steps_per_epoch: int) -> tuple[int, Any, Any]:

@@ -3,21 +3,22 @@
 import copy
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import quote, unquote
 
 from filelock import FileLock, Timeout
 
+from burnish.analysis.episodes.index import EpisodeIndex
 from burnish.server import worker_tasks
 from burnish.server.allowlist import Registry, apply_allowlist
 from burnish.server.database import Database
 from burnish.server.datasets import DatasetStore
 from burnish.server.entities import EntityStore
-from burnish.server.job_files import JobFolder, MetricsCache, Record
+from burnish.server.job_files import EpisodeIndexes, JobFolder, MetricsCache, Record
 from burnish.server.jobs import EVERY_KEY, JobRecord
 from burnish.server.outputs import find_output
 from burnish.server.quota import Quota
@@ -27,6 +28,7 @@ from burnish.server.settings import SNAPSHOTS, ServerSettings
 from burnish.server.snapshots import SnapshotStore
 from burnish.server.store import JobStore
 from burnish.server.uploads import UploadStore
+from burnish.storage.samples import is_tool_error
 from burnish.utils.errors import InputError, did_you_mean
 from burnish.utils.http_error import HTTPError
 
@@ -47,6 +49,7 @@ class Workspace:
         self.settings, self.redactor = settings, Redactor(settings)
         self._jobs, self._scratch = settings.dir / "jobs", settings.dir / "scratch"
         self._metrics, self.resources = MetricsCache(), ResourcePool.detect(settings)
+        self._episodes = EpisodeIndexes()
         with ExitStack() as cleanup:
             cleanup.callback(_lock(settings.dir).release)
             database = cleanup.enter_context(closing(Database(settings.dir / DATABASE)))
@@ -136,10 +139,25 @@ class Workspace:
         self, job: JobRecord, offset: int | None = None, limit: int = 50, step: int | None = None
     ) -> tuple[list[Record], int]:
         rows, end = self.folder(job).read_samples(offset, limit, step)
-        for row in rows:  # These say where in the operator's code a reward failed.
-            for key in (key for key in row if key.endswith("_failure") and row[key]):
-                row[key] = self.redactor.hide(str(row[key]), job.snapshots)
-        return rows, end
+        return [self.hide_failures(job, row) for row in rows], end
+
+    def episodes(self, job: JobRecord) -> AbstractContextManager[EpisodeIndex]:
+        """It reads the whole file the first time, which an event loop cannot afford."""
+        return self._episodes.refreshed(self.folder(job).run.samples.path)
+
+    def hide_failures(self, job: JobRecord, value: Any) -> Any:
+        """Mask the parts of a sample that say where in the operator's code something failed."""
+        if isinstance(value, list):
+            return [self.hide_failures(job, item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        is_error = is_tool_error(value)
+        return {
+            key: self.redactor.hide(item, job.snapshots)
+            if isinstance(item, str) and (is_error or key.endswith("failure"))
+            else self.hide_failures(job, item)
+            for key, item in value.items()
+        }
 
     def training_task(self, job: JobRecord) -> Callable[[], None]:
         """Return a worker's call. Registered names are looked up anew, since none is stored."""

@@ -71,32 +71,6 @@ class HeatMaps(NamedTuple):
         return [to_hex(colormaps["viridis"](tenth / 10)) for tenth in range(11)]
 
 
-class ResponseCard(NamedTuple):
-    model: Cell
-    text: str
-    score: float | None
-    tokens: int | None
-    truncated: bool
-    prompt: str
-    """The response's prompt, if the responses beside it had other ones."""
-
-
-class SampleCard(NamedTuple):
-    responses: Sequence[ResponseCard]
-    prompt: str = ""
-    reference: str = ""
-
-    @property
-    def scores_differ(self) -> bool:
-        return len({response.score for response in self.responses}) > 1
-
-
-class SampleSet(NamedTuple):
-    title: str
-    caption: str
-    cards: Sequence[SampleCard]
-
-
 @dataclass
 class ReportSection:
     name: str
@@ -105,7 +79,8 @@ class ReportSection:
     charts: list[Chart] = field(default_factory=list)
     tables: list[ReportTable] = field(default_factory=list)
     maps: list[HeatMaps] = field(default_factory=list)
-    samples: list[SampleSet] = field(default_factory=list)
+    data: list[dict[str, Any]] = field(default_factory=list)
+    """What page.js draws in this section."""
     notes: list[str] = field(default_factory=list)
     """What could not be shown, and why."""
 

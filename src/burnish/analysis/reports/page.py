@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from burnish.analysis.episodes import ASSETS as SHARED
 from burnish.analysis.reports.components import Cell, ReportSection, ReportTable, is_number
 from burnish.analysis.reports.curves import training_section
 from burnish.analysis.reports.inputs import ReportInputs, ReportRun, RunGroup, differing_settings
@@ -22,15 +24,19 @@ from burnish.utils.console import escape_control, pluralize
 from burnish.utils.secrets import redact
 
 _ASSETS = Path(__file__).with_name("assets")
+_SCRIPTS = (*(SHARED / f"{name}.js" for name in ("dom", "format", "episodes")), _ASSETS / "page.js")
+_STYLES = (_ASSETS / "page.css", SHARED / "episodes.css")
 
 
-def render(inputs: ReportInputs, weights: bool, trust_remote_code: bool) -> str:
+def render(
+    inputs: ReportInputs, weights: bool, trust_remote_code: bool, episodes: int | None
+) -> str:
     sections = [
         *([verdicts_section(inputs.study)] if inputs.study else []),
         scores_section(inputs),
         weights_section(inputs, weights, trust_remote_code),
         training_section(inputs),
-        *response_sections(inputs),
+        *response_sections(inputs, episodes),
         _runs_section(inputs),
     ]
     environment = Environment(
@@ -41,7 +47,9 @@ def render(inputs: ReportInputs, weights: bool, trust_remote_code: bool) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    script, style = ((_ASSETS / name).read_text("utf-8") for name in ("page.js", "page.css"))
+    environment.filters["redact"] = redact
+    script, style = ("".join(p.read_text("utf-8") for p in paths) for paths in (_SCRIPTS, _STYLES))
+    script = re.sub(r"^import .*\n", "", script, flags=re.MULTILINE)  # They become one module.
     return environment.get_template("page.html").render(
         inputs=inputs,
         facts=list(_facts(inputs)),

@@ -6,18 +6,22 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Query, Request
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from burnish.analysis import episodes
+from burnish.analysis.episodes.index import EpisodeQuery
+from burnish.analysis.episodes.view import episode_view, showcase_sample
 from burnish.server.allowlist import MODEL_KEYS
 from burnish.server.datasets import shared_name
 from burnish.server.http import ApiSpec, Json, ServiceDep
 from burnish.server.jobs import JobRecord
-from burnish.server.routes import model_archive, read_recipe
+from burnish.server.routes import Limit, Offset, model_archive, read_recipe
 from burnish.utils.http_error import HTTPError
 from burnish.utils.json_body import check_json
 
@@ -30,7 +34,8 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_FILES = {p.name: p for p in Path(__file__).with_name("assets").iterdir() if p.suffix in _TYPES}
+_FOLDERS = Path(__file__).with_name("assets"), episodes.ASSETS
+_FILES = {p.name: p for folder in _FOLDERS for p in folder.iterdir() if p.suffix in _TYPES}
 _POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
@@ -95,6 +100,29 @@ def parse_recipe(given: RecipeText) -> Response:
     """Parse a recipe's text for the form, as a submission's would be parsed."""
     check_json(recipe := read_recipe(given.text))
     return Json(_with_exact_integers(recipe))
+
+
+class EpisodePage(EpisodeQuery):
+    offset: Offset = 0
+    limit: Limit = 8
+
+
+@router.get("/page/jobs/{job_id}/episodes")
+def find_episodes(
+    job_id: str, page: Annotated[EpisodePage, Query()], service: ServiceDep
+) -> Response:
+    with service.episodes(job := service.get(job_id)) as index:
+        lines = index.find(page)
+        shown = lines[page.offset :][: page.limit]
+        found = {
+            "episodes": [*index.views(shown, partial(service.hide_failures, job))],
+            "matching": len(lines),
+            "total": len(index.entries),
+            "outcomes": index.outcome_counts(),
+            "rewards": index.reward_names,
+        }
+    showcase = map(showcase_sample, service.folder(job).run.showcase)
+    return Json(found | {"showcase": [*map(episode_view, showcase)]})
 
 
 @router.get("/page/jobs/{job_id}/copy")

@@ -3,8 +3,15 @@
 import { Chart } from "./chart.js";
 import { empty, fill, h, section } from "./dom.js";
 
-const USUAL = ["reward", "loss", "accuracy", "response_length", "entropy", "kl", "grad_norm", "lr"];
-const NOT_CURVES = /^(step|best_step|test_.*|eval_.*_(low|high))$/;
+// Metrics that are in none of these lists are shown too, since the user's code may log any name.
+const EPISODES = ["turns", "tool_calls", "tool_errors", "environment_failures", "agent_failures"];
+const UPDATES = ["loss", "accuracy", "response_length", "entropy", "kl", "grad_norm", "lr"];
+const DETAILS = new RegExp(
+  "^(seconds(_(sampling|rewards|reference|teacher|critic|update))?|(sampled_)?tokens|skipped" +
+    "|truncated|tied_groups|stale_updates|sampler_gap|kl_coef|critic_lr|loss_scale)$",
+);
+const COUNTED_IF_ANY = /_(failures|timeouts)$/;
+const NOT_CURVES = /^(step|best_step|eval_.*_(low|high))$/;
 
 export class Curves {
   #lines = [];
@@ -30,9 +37,11 @@ export class Curves {
 
   #draw() {
     const series = seriesIn(this.#lines);
-    const usual = USUAL.filter((name) => series.has(name));
-    const others = [...series.keys()].filter((name) => !USUAL.includes(name)).sort();
-    const charts = (this.#all.checked ? [...usual, ...others] : usual).map((name) => {
+    const isUsual = (name) =>
+      rank(name) !== OTHERS || (series.get(name).train.length && !DETAILS.test(name));
+    const names = [...series.keys()].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
+    const [usual, details] = [names.filter(isUsual), names.filter((name) => !isUsual(name))];
+    const charts = (this.#all.checked ? [...usual, ...details] : usual).map((name) => {
       if (!this.#charts.has(name)) this.#charts.set(name, new Chart(name));
       return this.#charts.get(name).draw(series.get(name));
     });
@@ -42,12 +51,27 @@ export class Curves {
   }
 }
 
+const OTHERS = 2 + EPISODES.length;
+
+/** Rewards come first, then the episodes' metrics, whatever else was logged, and the update's. */
+function rank(name) {
+  if (/^reward(_|$)/.test(name)) return name === "reward" ? 0 : 1;
+  if (EPISODES.includes(name)) return 2 + EPISODES.indexOf(name);
+  return OTHERS + 1 + UPDATES.indexOf(name);
+}
+
 /** For each metric, its points in training and on held-out rows. */
 function seriesIn(lines) {
   const series = new Map();
+  const names = [...new Set(lines.flatMap(Object.keys))];
+  const counts = names.filter((name) => COUNTED_IF_ANY.test(name) && !/^(eval|test)_/.test(name));
+  const zeros = Object.fromEntries(counts.map((name) => [name, 0]));
   for (const line of lines) {
-    for (const [key, value] of Object.entries(line)) {
+    // The test rows' scores come with intervals, unlike a test_pass_rate that a reward has logged.
+    const isTested = Object.keys(line).some((key) => /^test_.*_low$/.test(key));
+    for (const [key, value] of Object.entries({ ...zeros, ...line })) {
       if (typeof value !== "number" || NOT_CURVES.test(key)) continue;
+      if (isTested && key.startsWith("test_")) continue;
       const [, heldOut, before, name] = key.match(/^(eval_(before_)?)?(.*)$/s);
       if (!series.has(name)) series.set(name, { train: [], heldOut: [] });
       const [low, high] = [line[`${key}_low`], line[`${key}_high`]];

@@ -2,9 +2,7 @@
 
 import { call, canChat, jobPath, poll } from "./api.js";
 import { Curves } from "./curves.js";
-import {
-  badge, button, confirmed, fill, followingEnd, h, notice, reporting, section, update,
-} from "./dom.js";
+import { badge, button, fill, followingEnd, h, notice, reporting, section, update } from "./dom.js";
 import { duration, moment, titleOf, yaml } from "./format.js";
 import { progress } from "./jobs.js";
 import { Samples } from "./samples.js";
@@ -18,7 +16,7 @@ export async function showJob(view, { id, signal }) {
   const [title, actions] = [h("div", { class: "title" }), h("div", { class: "actions" })];
   const [failure, summary] = [h("div", { role: "alert" }), h("div", {})];
   const [recipe, history] = [h("pre", { class: "card text" }), h("ol", { class: "card history" })];
-  const [curves, samples, log] = [new Curves(read), new Samples(read, failure), new Log(read)];
+  const [curves, samples, log] = [new Curves(read), new Samples(id, signal), new Log(read)];
   let registry;
 
   await poll(signal, async () => {
@@ -73,6 +71,18 @@ async function remove(job) {
     await call(jobPath(job.id), { method: "DELETE" });
     location.hash = "#/jobs";
   }
+}
+
+function confirmed(question, consequence, verb) {
+  const dialog = document.getElementById("confirm-dialog");
+  fill(dialog.querySelector("h2"), question);
+  fill(dialog.querySelector("p"), consequence);
+  fill(dialog.querySelector(".danger"), verb);
+  dialog.returnValue = "no";
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
+  });
 }
 
 function facts(job) {

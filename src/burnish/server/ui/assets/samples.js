@@ -1,91 +1,31 @@
-// What a job's model wrote: the responses that RL trained on, and the finished model's replies.
+// What a job's model wrote: the episodes that RL trained on, and the finished model's replies.
 
-import { button, empty, h, reporting, section, update } from "./dom.js";
-import { number } from "./format.js";
-
-const PAGE_SIZE = 8;
+import { call } from "./api.js";
+import { fill, h, section } from "./dom.js";
+import { Episodes, card } from "./episodes.js";
 
 export class Samples {
-  /** Where each page from the first to the shown one starts. Empty while the latest are shown. */
-  #starts = [];
-  #next = 0;
-  #cards = h("div", {});
-  #buttons;
+  #replies = h("div", {});
+  #showcase = section("Replies of the finished model", this.#replies);
+  #viewer = new Episodes((query) => this.#find(query));
+  #episodes = section("Episodes", this.#viewer.element);
+  element = h("div", {}, this.#showcase, this.#episodes);
 
-  constructor(read, failure) {
-    const turn = (label, starts) =>
-      button(label, reporting(failure, () => ((this.#starts = starts()), this.refresh())));
-    this.read = read;
-    this.#buttons = [
-      turn("First", () => [0]),
-      turn("Previous", () => this.#starts.slice(0, -1)),
-      turn("Next", () => [...this.#starts, this.#next]),
-      turn("Latest", () => []),
-    ];
-    const actions = h("div", { class: "actions" }, this.#buttons);
-    this.element = section("Samples", this.#cards, actions);
-    this.element.hidden = true;
+  constructor(id, signal) {
+    [this.path, this.signal] = [`page/jobs/${encodeURIComponent(id)}/episodes`, signal];
+    this.#showcase.hidden = this.#episodes.hidden = true;
   }
 
   async refresh() {
-    const [starts, wanted] = [this.#starts, new URLSearchParams({ limit: PAGE_SIZE })];
-    if (starts.length) wanted.set("offset", starts.at(-1));
-    const { samples, offset, showcase } = await this.read(`/samples?${wanted}`);
-    if (starts !== this.#starts) return;
-    this.#next = offset;
-    const [first, previous, next, latest] = this.#buttons;
-    first.parentElement.hidden = !samples.length && !starts.length;
-    previous.disabled = starts.length < 2;
-    next.disabled = !starts.length || samples.length < PAGE_SIZE;
-    latest.disabled = !starts.length;
-    const cards = groupsOf(samples).map(groupCard);
-    if (!starts.length) cards.push(...showcase.map(finalCard));
-    this.element.hidden = !cards.length && !starts.length;
-    update(this.#cards, cards.length ? cards : empty("There are no more samples."));
+    this.#episodes.hidden = !(await this.#viewer.refresh());
   }
-}
 
-const groupsOf = (samples) => [
-  ...Map.groupBy(samples, (sample) => `${sample.step} ${sample.group}`).values(),
-];
-
-const groupCard = (group) =>
-  card(`Step ${number(group[0].step)}`, group[0].prompt, group.map((sample) =>
-    reply(sample.messages ?? sample.response, sample.stop_reason, sample.reward),
-  ));
-
-function finalCard({ prompt, reasoning, answer, stop_reason: ending }) {
-  const text = [reasoning, answer].filter(Boolean).join("\n\n");
-  return card("The finished model", prompt, reply(text, ending));
-}
-
-const card = (title, prompt, replies) =>
-  h(
-    "article",
-    { class: "card" },
-    h("small", {}, title),
-    h("div", { class: "text prompt" }, asText(prompt)),
-    h("div", { class: "replies" }, replies),
-  );
-
-const reply = (content, ending, reward) =>
-  h(
-    "div",
-    {},
-    h(
-      "div",
-      { class: "verdict" },
-      reward !== undefined && h("b", {}, reward === null ? "no score" : `reward ${number(reward)}`),
-      ending === "length" && h("small", {}, "cut off"),
-    ),
-    h("div", { class: "text response" }, asText(content)),
-  );
-
-function asText(content) {
-  if (!Array.isArray(content)) return content;
-  const lines = content.map(({ role, content: text, tool_calls: calls = [] }) => {
-    const called = calls.map((call) => JSON.stringify(call.function));
-    return `${role}: ${[text, ...called].filter(Boolean).join("\n")}`;
-  });
-  return lines.join("\n");
+  async #find(query) {
+    const found = await call(`${this.path}?${new URLSearchParams(query)}`, { signal: this.signal });
+    if (found.showcase.length !== this.#replies.children.length) {
+      fill(this.#replies, found.showcase.map((reply) => card("", [reply])));
+      this.#showcase.hidden = !found.showcase.length;
+    }
+    return found;
+  }
 }

@@ -58,18 +58,6 @@ export const reporting = (place, action) => async (event) => {
   }
 };
 
-export function confirmed(question, consequence, verb) {
-  const dialog = document.getElementById("confirm-dialog");
-  fill(dialog.querySelector("h2"), question);
-  fill(dialog.querySelector("p"), consequence);
-  fill(dialog.querySelector(".danger"), verb);
-  dialog.returnValue = "no";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
-  });
-}
-
 /** Change a scrolling element, and follow its end unless the reader has scrolled away. */
 export function followingEnd(element, change) {
   const atEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 40;
