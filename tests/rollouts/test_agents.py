@@ -83,9 +83,7 @@ def test_every_form_of_an_agent_trains_alike(recipe, agent):
     assert_same_training("two", "function")
 
 
-@pytest.mark.parametrize(
-    "method", ["grpo", "dapo", "gspo", "rloo", "reinforce++", "ppo", "distill"]
-)
+@pytest.mark.parametrize("method", ["grpo", "dapo", "gspo", "rloo", "reinforce", "ppo", "distill"])
 def test_every_method_learns_from_an_episode_that_forks(recipe, agent, method):
     settings = [*agent, "agent=agent.py:forks", f"method.name={method}"]
     settings += ["method.teacher=model"] * (method == "distill")
@@ -126,7 +124,7 @@ def test_a_crash_of_the_interpreter_costs_only_its_episode(recipe, agent):
 def test_a_blocked_event_loop_costs_only_its_episode(recipe, agent, monkeypatch):
     monkeypatch.setattr(host, "_SECONDS_TO_CANCEL", 1)
     settings = ["agent=agent.py:blocks", "agent.timeout=2", "method.group_size=1", "train.steps=1"]
-    settings += ["method.name=reinforce++", "train.batch_size=3"]
+    settings += ["method.name=reinforce", "train.batch_size=3"]
     (line,) = burnish.train(recipe, [*agent, *settings]).metrics
     assert line["agent_failures"] == 1
     assert "blocked the event loop" in lines("run/samples.jsonl")[0]["failure"]

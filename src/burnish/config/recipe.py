@@ -36,6 +36,8 @@ def idle_sections(recipe: Recipe) -> tuple[str, ...]:
 
 def _conflicts(recipe: Recipe) -> Iterator[str]:
     method = recipe.method
+    if recipe.environment and recipe.agent:
+        yield "agent: an agent runs its own tools, so it takes no environment. Remove one of them"
     yield from method.conflicts(recipe)
     recipe = recipe.model_copy(update={"eval": _for_rows(recipe.eval)})
     yield from _sampling_conflicts(recipe) if method.samples else _unused_sampling(recipe)
@@ -93,8 +95,6 @@ def _unused_sampling(recipe: Recipe) -> Iterator[str]:
 
 def _sampling_conflicts(recipe: Recipe) -> Iterator[str]:
     yield from offload_conflicts(recipe.parallel, recipe.engine)
-    if recipe.environment and recipe.agent:
-        yield "agent: an agent runs its own tools, so it takes no environment. Remove one of them"
     if recipe.agent and recipe.data.prompt:
         yield "data.prompt: an agent gets the row, and writes its own prompts. Remove it"
     if recipe.engine.changed("lockstep") and not recipe.multi_turn:

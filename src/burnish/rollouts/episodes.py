@@ -44,7 +44,6 @@ class EpisodeRunner(ABC):
         self.encoder, self.limits, self.scheduler = encoder, limits, scheduler
         self._running = self._bad_rollouts = 0
         self._working: set[str] = set()
-        self._has_left_lockstep = False
 
     @abstractmethod
     async def play(
@@ -67,7 +66,7 @@ class EpisodeRunner(ABC):
         count = len(prompts) * n
         patience = self.patience if self.scheduler.lockstep == "auto" else None
         concurrency = self.concurrency or count
-        lockstep = Lockstep(self.scheduler, count, concurrency, patience, self._warn_of_waiting)
+        lockstep = Lockstep(self.scheduler, count, concurrency, patience, self._leave_lockstep)
 
         async def sample(index: int, request: Request, params: SamplingParams) -> Response:
             live = min(self._running, self.concurrency or self._running)
@@ -133,15 +132,13 @@ class EpisodeRunner(ABC):
     def explain(self, failure: str) -> str:
         return f"{self.section}: {self.label} {failure.rstrip('.')}."
 
-    def _warn_of_waiting(self) -> None:
-        if not self._has_left_lockstep:
-            log.warning(
-                "%s: an episode has kept the others waiting for %g s, so they go on without it, "
-                "and this run may not repeat bit for bit. With engine.lockstep=true they always "
-                "wait, and with false they never do.",
-                *(self.section, self.patience),
-            )
-        self._has_left_lockstep = True
+    def _leave_lockstep(self) -> None:
+        self.scheduler.lockstep = False
+        log.warning(
+            "%s: an episode has kept the others waiting for %g s. From now on none waits, so this "
+            "run may not repeat bit for bit. With engine.lockstep=true they always wait.",
+            *(self.section, self.patience),
+        )
 
 
 def failed(recorder: EpisodeRecorder, reason: str) -> Trajectory:

@@ -17,15 +17,17 @@ from itertools import count
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import psutil
+
 from burnish.rollouts.agents.program import Outcome, Program, ProgramSpec
-from burnish.utils import interrupt
-from burnish.utils.calls.threads import POLL_SECONDS, BackgroundLoop, blocking_sigusr1
+from burnish.utils.calls.threads import BackgroundLoop, blocking_sigusr1, on_new_thread
 from burnish.utils.child_process import ChildProcess
 from burnish.utils.errors import InputError
+from burnish.utils.process_tree import kill_process_tree
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_CANCEL = 5.0
+_SECONDS_TO_CANCEL, _MAX_THREADS = 5.0, 4096
 
 
 class HostLost(Exception):
@@ -50,14 +52,12 @@ class ProcessHost:
         self._lost: HostLost | None = None
         threading.Thread(target=self._receive, daemon=True).start()
 
-    def identify(self) -> tuple[str, str]:
+    async def identify(self) -> tuple[str, str]:
         """Wait until it has loaded the program, and return that one's label and fingerprint."""
-        while not wait([self._loaded], POLL_SECONDS).done:
-            interrupt.check()
         try:
-            return self._loaded.result()
+            return await asyncio.shield(asyncio.wrap_future(self._loaded))
         except HostLost as error:
-            raise InputError(f"agent: loading it {error}.") from None
+            raise InputError(f"agent: loading it {error}") from None
 
     async def run(self, row: dict[str, Any], base_url: str, api_key: str) -> Outcome:
         if self._lost:
@@ -72,7 +72,7 @@ class ProcessHost:
         except asyncio.CancelledError:
             self._replies[number] = ended = Future[Any]()
             self._sender.submit(self._connection.send, (number, None))
-            if not await asyncio.to_thread(self._ends, ended):
+            if not await asyncio.wrap_future(on_new_thread(partial(self._ends, ended))):
                 assert self._lost is not None
                 raise self._lost from None
             raise
@@ -107,9 +107,9 @@ class ThreadHost:
     """A function that is given from Python runs here, with the objects that it refers to."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._program, self._loop = Program(function), BackgroundLoop()
+        self._program, self._loop = Program(function), _agents_loop()
 
-    def identify(self) -> tuple[str, str]:
+    async def identify(self) -> tuple[str, str]:
         return self._program.label, self._program.fingerprint
 
     async def run(self, row: dict[str, Any], base_url: str, api_key: str) -> Outcome:
@@ -121,6 +121,16 @@ class ThreadHost:
         self._program.close()
 
 
+def _agents_loop() -> BackgroundLoop:
+    """asyncio's own few threads would let only a few episodes call blocking code at a time."""
+
+    async def add_threads() -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
+
+    (loop := BackgroundLoop()).submit(add_threads()).result()
+    return loop
+
+
 def _resolve(future: Future[Any], value: Any) -> None:
     with suppress(InvalidStateError):
         future.set_exception(value) if isinstance(value, Exception) else future.set_result(value)
@@ -129,7 +139,7 @@ def _resolve(future: Future[Any], value: Any) -> None:
 def _serve(spec: ProgramSpec, descriptor: int) -> None:
     """This runs in the child. Each message starts an episode or cancels one, and is answered."""
     os.set_inheritable(descriptor, False)
-    parent, loop = Connection(descriptor), BackgroundLoop()
+    parent, loop = Connection(descriptor), _agents_loop()
     tasks: dict[int, asyncio.Task[Any]] = {}
     try:
         program = Program(spec)
@@ -151,6 +161,7 @@ def _serve(spec: ProgramSpec, descriptor: int) -> None:
             await asyncio.wait([task])
         parent.send((number, outcome))
 
-    with suppress(EOFError):
+    with suppress(EOFError, OSError):
         while True:
             loop.submit(answer(*parent.recv()))
+    kill_process_tree(psutil.Process())  # Returning would end this one before its descendants.

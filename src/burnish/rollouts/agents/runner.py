@@ -54,7 +54,7 @@ class AgentRunner(EpisodeRunner):
         self._episodes_in: Counter[Host] = Counter()
         self._places, self._shown = count(), set[str]()
         try:
-            self.label, self.fingerprint = self._host(()).identify()
+            self.label, self.fingerprint = scheduler.run(self._host(()).identify())
         except BaseException:
             self.close()
             raise
@@ -107,7 +107,7 @@ class AgentRunner(EpisodeRunner):
         """Only the first place's host outlasts its episodes."""
         self._episodes_in[host := self._host(place)] += 1
         try:
-            if await asyncio.to_thread(host.identify) != (self.label, self.fingerprint):
+            if await host.identify() != (self.label, self.fingerprint):
                 raise InputError(f"agent: {self.label} has been changed during the run.")
             yield host
         finally:
