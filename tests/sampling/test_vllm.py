@@ -24,6 +24,7 @@ from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.vllm import VllmClient
 from burnish.utils.errors import ServiceUnavailable
 from tests.helpers import tiny
+from tests.helpers.agents import AGENTS
 from tests.helpers.training import by_position, lines, start, train_with
 
 pytestmark = pytest.mark.engines
@@ -181,6 +182,27 @@ def test_grpo_learns_from_what_the_server_samples(recipe, url, exported, weights
     with closing(connect(url)) as server:  # It has its own weights again.
         served = server.logprobs(LONG_PROMPT, 1)
     assert served == pytest.approx(plain_logprobs(exported, LONG_PROMPT, 1), abs=GAP)
+
+
+@pytest.mark.parametrize("ahead", ["engine.lag=0", "engine.lag=1", "engine.max_staleness=1"])
+def test_an_agent_that_forks_is_trained_and_evaluated(recipe, url, ahead):
+    Path("agent.py").write_text(AGENTS)
+    settings = ["agent=agent.py:forks", "reward=[]", "engine.name=vllm", f"engine.url={url}"]
+    metrics = burnish.train(recipe, [*settings, ahead, "data.eval=test.jsonl"]).metrics
+    assert {(line["turns"], line["agent_failures"]) for line in metrics} == {(4, 0)}
+    fresh = [line["sampler_gap"] for line in metrics if not line.get("stale_updates")]
+    assert max(fresh) < GAP and (len(fresh) == 4) == ahead.endswith("0")
+    (task,) = burnish.evaluate(
+        "run", "held_out", engine={"name": "vllm", "url": url}
+    ).tasks.values()
+    assert task.counts["responses"] == 6 and task.counts["unscored"] == 0
+
+
+def test_a_token_is_drawn_from_those_allowed(running, exported):
+    running[1].load(weights := weights_in(exported), wake=False)
+    request = Request((1, 20), tuple(range(16)), allowed=(7, 30))
+    (group,) = RemoteSession(running[1], weights, None)([request], SamplingParams(1))
+    assert {response.tokens for response in group} <= {(7,), (30,)}
 
 
 def test_an_adapter_whose_names_match_no_layer_is_refused(recipe, url):

@@ -21,6 +21,7 @@ from burnish.rewards import WeightedRewards
 from burnish.storage.atomic import remove_partial_writes
 from burnish.storage.lock import lock_dir
 from burnish.utils.console import pluralize
+from burnish.utils.errors import InputError
 from burnish.utils.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -95,6 +96,12 @@ class EvalRunner:
             recorded = WeightedRewards.recorded_fingerprints(model.run.manifest)
             context = replace(context, run=recipe, held_out=lambda: held_out, recorded=recorded)
         tasks = [build_task(config, context, stack) for config in self.tasks]
+        if self.engine.changed("lockstep") and not any(t.generator.multi_turn for t in tasks):
+            raise InputError(
+                "engine.lockstep: only an environment or an agent has turns. Remove it."
+            )
+        for task in tasks:
+            task.generator.scheduler.lockstep = self.engine.lockstep
         if self.engine.is_server:
             check_servable(model, self.engine, tasks)
         return tasks
