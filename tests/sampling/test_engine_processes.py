@@ -22,10 +22,9 @@ from burnish.distributed.cluster import join_cluster
 from burnish.distributed.launch import launch
 from burnish.distributed.rank_info import RankInfo
 from burnish.models import choose_hardware
-from burnish.sampling.remote import watchdog
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.sampling.remote.launch import device_variables
-from burnish.utils import user_code
+from burnish.utils import user_code, watchdog
 from burnish.utils.errors import RankFailure, ServiceUnavailable
 from burnish.utils.serialization import decode, encode
 from tests.helpers.engine_relay import RELAY, all_ended, eventually, started

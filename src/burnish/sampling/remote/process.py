@@ -14,8 +14,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from burnish.sampling.remote import watchdog
 from burnish.sampling.remote.client import EngineClient
+from burnish.utils import watchdog
 from burnish.utils.secrets import redact
 
 _PRIVATE_ENV = {

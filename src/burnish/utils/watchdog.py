@@ -1,6 +1,6 @@
 """Run a server, and end it with all its children once its owner is gone, however that happened.
 
-    python watchdog.py OWNER_PID PROGRAM [ARGUMENT ...]
+    python watchdog.py OWNER_PID[:GRACE_SECONDS] PROGRAM [ARGUMENT ...]
 
 This is a script, and imports only the standard library.
 """
@@ -16,7 +16,7 @@ GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.1
 
 
-def run_server(owner: int, command: list[str]) -> int:
+def run_server(owner: int, command: list[str], grace: float) -> int:
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     # Slurm's warning reaches every process of a job. The server inherits this, and lives on.
@@ -26,7 +26,7 @@ def run_server(owner: int, command: list[str]) -> int:
         time.sleep(_POLL_SECONDS)
     _signal_group(server.pid, signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
-        server.wait(GRACE_SECONDS)
+        server.wait(grace)
     _signal_group(server.pid, signal.SIGKILL)
     status = server.wait()
     return status if status >= 0 else 128 - status
@@ -38,4 +38,5 @@ def _signal_group(group: int, number: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run_server(int(sys.argv[1]), sys.argv[2:]))
+    pid, _, seconds = sys.argv[1].partition(":")
+    sys.exit(run_server(int(pid), sys.argv[2:], float(seconds or GRACE_SECONDS)))
