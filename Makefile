@@ -3,8 +3,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 VLLM_ENV ?= .venv-vllm
 LLAMA_STACK_ENV ?= .venv-llama-stack
+OPENENV_ENV ?= .venv-openenv
 
-.PHONY: install demo test test-quick test-gpu test-engines test-llama-stack families lint bench gpu-report bench-memory bench-scaling bench-accuracy
+.PHONY: install demo test test-quick test-gpu test-engines test-llama-stack test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
 
 install: .venv/installed
 
@@ -20,7 +21,7 @@ test: install
 	$(PYTEST) $(ARGS)
 
 test-quick: install
-	$(PYTEST) -m 'not (slow or gpu or engines or llama_stack)' $(ARGS)
+	$(PYTEST) -m 'not (slow or gpu or engines or llama_stack or openenv)' $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
@@ -37,6 +38,13 @@ test-llama-stack: install $(LLAMA_STACK_ENV)/installed
 
 $(LLAMA_STACK_ENV)/installed: scripts/install_llama_stack.sh
 	PYTHON='$(PYTHON)' scripts/install_llama_stack.sh '$(LLAMA_STACK_ENV)'
+	touch $@
+
+test-openenv: install $(OPENENV_ENV)/installed
+	BURNISH_TEST_OPENENV='$(abspath $(OPENENV_ENV))/bin/python' $(BIN)/pytest -m openenv
+
+$(OPENENV_ENV)/installed: scripts/install_openenv.sh
+	PYTHON='$(PYTHON)' scripts/install_openenv.sh '$(OPENENV_ENV)'
 	touch $@
 
 families: install

@@ -11,8 +11,12 @@ _SPECIAL = ["<unk>", "<|im_start|>", "<|im_end|>"]
 
 
 def save_parrot(folder, reply, template="qwen2_5", context=2048):
-    """The reply is one token that no text is split into. The layers do nothing."""
-    names = [*_SPECIAL, *string.printable, reply]
+    """The reply is one token that no text is split into. The layers do nothing.
+
+    Given a list of replies, it says each as often as the others.
+    """
+    replies = [reply] if isinstance(reply, str) else reply
+    names, first = [*_SPECIAL, *string.printable, *replies], -len(replies)
     core = Tokenizer(models.WordLevel({name: n for n, name in enumerate(names)}, "<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     core.decoder = decoders.Fuse()
@@ -37,7 +41,7 @@ def save_parrot(folder, reply, template="qwen2_5", context=2048):
         layer, embedding, head = model.model.layers[0], model.model.embed_tokens, model.lm_head
         for module in (layer.self_attn.o_proj, layer.mlp.down_proj, embedding, head):
             module.weight.zero_()
-        embedding.weight[:-1, 0] = embedding.weight[-1, 1] = 1
-        head.weight[-1, 0] = head.weight[2, 1] = 5
+        embedding.weight[:first, 0] = embedding.weight[first:, 1] = 1
+        head.weight[first:, 0] = head.weight[2, 1] = 5
     model.save_pretrained(folder)
     return str(folder)

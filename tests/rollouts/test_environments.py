@@ -15,6 +15,7 @@ from burnish.config.environment import EnvironmentConfig
 from burnish.config.rewards import RewardConfig
 from burnish.data import Prompt
 from burnish.rewards import RewardContext, WeightedRewards
+from burnish.rewards.environments import EnvRunner
 from burnish.rewards.environments.calculator import Calculator
 from burnish.rewards.model import ModelReward
 from burnish.rollouts.generator import TrajectoryGenerator
@@ -40,7 +41,9 @@ def encoder_of(name):
 
 
 def generator_of(settings, encoder, max_length, rewards=None):
-    runner = MultiTurnRunner(settings, encoder, max_length, scheduler := Scheduler(lockstep=True))
+    runner = MultiTurnRunner(
+        EnvRunner(settings), encoder, max_length, scheduler := Scheduler(lockstep=True)
+    )
     return TrajectoryGenerator(encoder.parser, rewards or WeightedRewards([]), scheduler, runner)
 
 
@@ -60,7 +63,7 @@ def play(encoder, replies, environment="calculator", max_length=4096, **settings
     problem = Prompt("What is 6 * 7?", (), "42", {}, "line 1")
     with closing(generator_of(settings, encoder, max_length)) as generator:
         params = SamplingParams(999, frozenset([stop]))
-        work = generator.generate([(0, problem)], 1, params, AsyncExitStack())
+        work = generator.generate([(0, problem)], 1, params, None, AsyncExitStack())
         (transcript,) = generator.scheduler.run(work, BlockingSession(sample))
     return transcript, prompts
 

@@ -160,7 +160,7 @@ def test_no_method_takes_a_loss_from_a_file(registry, method):
         ("reward", {"source": "judge", "api_key_env": "HF_TOKEN"}, "operator"),
         ("reward", {"source": "mine", "pattern": "a"}, "operator"),
         ("reward", {"source": "format", "pattern": "a" * 1001}, "at most 1,000 characters"),
-        ("environment", "mine.py:World", "can only be calculator"),
+        ("environment", "mine.py:World", "has no environment"),
         ("eval.tasks", "task.yaml", "is a file"),
         ("eval.tasks", ["humaneval"], "downloads its data"),
         ("eval.tasks", {"name": "own", "base": "humaneval"}, "can only be held_out"),

@@ -292,6 +292,11 @@ class Sections(BaseConfig):
     def multi_turn(self) -> EnvironmentConfig | AgentConfig | None:
         return self.environment or self.agent
 
+    @property
+    def needs_prompts(self) -> bool:
+        """Whether rows need a prompt. An agent, or an environment's class, may write its own."""
+        return not (self.multi_turn and self.multi_turn.may_score)
+
     @field_serializer("reward")
     def _store_rewards(self, rewards: list[RewardItem]) -> list[str | dict[str, Any]]:
         return [RewardConfig.of(reward).stored() for reward in rewards]

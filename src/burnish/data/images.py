@@ -141,19 +141,23 @@ def unread_column(row: Mapping[str, Any], named: str | None, ignored: frozenset[
     return f"has a column {column!r} that is not read, since the model reads only text"
 
 
-def read_image(value: Any, folder: Path) -> Image:
-    """Return the image that a value holds or names. Its bytes are hashed, but not decoded."""
+def read_image(value: Any, folder: Path, store: Callable[[bytes], Image] | None = None) -> Image:
+    """Return the image that a value holds or names. Its bytes are hashed, but not decoded.
+
+    `store` gives a file to an image that has none. By default that is in the cache.
+    """
+    store = store or _cached_image
     if lookup(value, "type") == "base64":  # Anthropic's form.
         value = f"data:,{lookup(value, 'data')}"
     if isinstance(value, Mapping):
         value = lookup(value, first_present(value, ("bytes", "path", "url", "image")))
     if isinstance(value, PIL.Image.Image):
-        return _cached_image(_as_png(value))
+        return store(_as_png(value))
     if isinstance(value, bytes):
-        return _cached_image(value)
+        return store(value)
     if isinstance(value, str) and value.startswith("data:"):
         try:
-            return _cached_image(base64.b64decode(value.partition(",")[2]))
+            return store(base64.b64decode(value.partition(",")[2]))
         except ValueError:
             raise BadRow(f"the image {value!r:.40} is not valid base64") from None
     if not isinstance(value, str | os.PathLike):

@@ -50,6 +50,7 @@ class SourceLoader:
         row_kind: RowKind,
         images: ImageUse | None,
         placed: frozenset[str] | None = None,
+        needs_prompt: bool = True,
     ) -> None:
         """`images` is whether the model reads them, or None if no model is known yet.
 
@@ -63,6 +64,7 @@ class SourceLoader:
         self._settings, self._kind, self._images, self._placed = settings, row_kind, images, placed
         # A task keeps even its marked prompts, since leaving one out could raise a score.
         self._honors_flags = role != "task" or row_kind != "prompts"
+        self._needs_prompt = needs_prompt
         names = chain(self.columns.named.values(), KNOWN_NAMES, *TABLE_NAMES.values())
         self._names = {*map(normalize_name, names)}
         self._unseen = {name: use for use, name in self.columns.named.items()}
@@ -84,7 +86,9 @@ class SourceLoader:
         drop_if = self._settings.drop_if
         for stream, folder in self._streams():
             records, columns = self._whole_rows(stream)
-            parser = RowParser(self._kind, columns, drop_if, self._placed, self._honors_flags)
+            parser = RowParser(
+                self._kind, columns, drop_if, self._placed, self._honors_flags, self._needs_prompt
+            )
             for place, row in records:
                 try:
                     if not self._is_flagged(place, row):

@@ -78,6 +78,7 @@ class Prompt:
     """A prompt to sample responses to, with its row and its reference answer."""
 
     prompt: str | list[Message]
+    """It may be empty, or end in an empty message, if an environment or agent opens the episode."""
     tokens: tuple[int, ...]
     answer: str | None
     row: Mapping[str, Any]
@@ -94,14 +95,23 @@ class Prompt:
 
 
 def load_prompts(
-    settings: DataConfig, encoder: Encoder, max_length: int, keep_long: bool = False
+    settings: DataConfig,
+    encoder: Encoder,
+    max_length: int,
+    keep_long: bool = False,
+    needs_prompt: bool = True,
 ) -> dict[Split, Dataset[Prompt]]:
-    """Read and split the recipe's prompts. Drop those beyond `max_length`, unless `keep_long`."""
+    """Read and split the recipe's prompts. Drop those beyond `max_length`, unless `keep_long`.
+
+    Without `needs_prompt`, an environment or an agent opens the episodes of rows that have none.
+    """
     is_chat = encoder.template is not None
     template = PromptTemplate(settings.prompt, is_chat) if settings.prompt else None
 
     def prepare(source: SourceConfig | InlineRows, split: Split) -> RowTable[Prompt]:
-        return _table(source, split, settings, encoder, max_length, template, keep_long)
+        return _table(
+            source, split, settings, encoder, max_length, template, keep_long, needs_prompt
+        )
 
     return build_splits(settings, prepare)
 
@@ -111,6 +121,7 @@ def load_task_prompts(
     encoder: Encoder | None,
     template: PromptTemplate | None,
     context: float = math.inf,
+    needs_prompt: bool = True,
 ) -> Dataset[Prompt]:
     """Return all rows of `settings.train`, however long. Without an encoder, they are only read.
 
@@ -118,7 +129,7 @@ def load_task_prompts(
     """
 
     def prepare(source: SourceConfig | InlineRows, _: Split) -> RowTable[Prompt]:
-        return _table(source, "task", settings, encoder, context, template, keep_long=True)
+        return _table(source, "task", settings, encoder, context, template, True, needs_prompt)
 
     return build_splits(settings, prepare)["train"]
 
@@ -139,10 +150,11 @@ def _table(
     limit: float,
     template: PromptTemplate | None,
     keep_long: bool,
+    needs_prompt: bool,
 ) -> RowTable[Prompt]:
     images = encoder.image_use if encoder else None
     placed = template.columns if template else None
-    loader = SourceLoader(source, role, settings, "prompts", images, placed)
+    loader = SourceLoader(source, role, settings, "prompts", images, placed, needs_prompt)
     stats, digest, kept = loader.stats, xxhash.xxh3_128(), []
     prompts = _read(loader, template)
     rows = _tokenize(prompts, encoder, limit, stats) if encoder else zip(prompts, repeat(False))
@@ -168,13 +180,15 @@ def _table(
 def _facts(row: Prompt) -> tuple[int, ...]:
     prompt, length = row.prompt, len(row.tokens)
     texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    if not texts[-1]:  # Only its columns tell such a row from the others.
+        texts.append(stable_json(row.row).decode())
     return *RowKeys.of(texts, texts, images=row.images), length, 0, length, True
 
 
 def _read(loader: SourceLoader, template: PromptTemplate | None) -> Iterator[Prompt]:
     for place, example, row, found in loader:
         try:
-            prompt = template(row, example.prompt) if template else example.prompt
+            prompt = template(row, example.prompt) if template else example.prompt or ""
             prompt, images = found.place_in_prompt(prompt) if found else (prompt, ())
             yield Prompt(
                 prompt=prompt,

@@ -43,7 +43,7 @@ def held_out_problems(
 ) -> ProblemSet:
     """Return the problems of a held_out task, less those that were trained on."""
     if task.data is None:
-        return _problems_of(kept, task, encoder, context)
+        return _problems_of(kept, task, encoder, context, run.needs_prompts)
     is_like_the_runs = not (reward_kinds(task) - {"tool_call"} or task.changed("prompt", "columns"))
     if is_like_the_runs and not run.method.samples:
         chats = _chats(task, run, encoder).without(kept.training_keys)
@@ -53,7 +53,7 @@ def held_out_problems(
         keys = [problem_keys(problem, bool(run.multi_turn)) for problem in problems]
         return among(keys, kept.training_keys)
 
-    return task_problems(task, encoder, context, trained_on)
+    return task_problems(task, encoder, context, trained_on, run.needs_prompts)
 
 
 def task_problems(
@@ -61,15 +61,20 @@ def task_problems(
     encoder: Encoder | None,
     context: float = math.inf,
     trained_on: Callable[[list[Prompt]], list[bool]] | None = None,
+    needs_prompt: bool = True,
 ) -> ProblemSet:
     """Return the problems of a task's data. Without an encoder, they are not tokenized."""
     chat = encoder is None or encoder.template is not None
     template = PromptTemplate(task.prompt, chat) if task.prompt else None
     with rewrite_error(_with_task_keys):
-        part = readable = load_task_prompts(_data_config(task), encoder, template, context)
+        part = readable = load_task_prompts(
+            _data_config(task), encoder, template, context, needs_prompt
+        )
         if encoder and part.events("dropped"):
             # A row that only this model's template refuses is still one of the problems.
-            readable = load_task_prompts(_data_config(task), None, template)
+            readable = load_task_prompts(
+                _data_config(task), None, template, needs_prompt=needs_prompt
+            )
     encoded = {problem.place: problem for problem in part} if readable is not part else {}
     chosen = readable if trained_on else readable.first(task.limit)
     problems = [encoded.get(problem.place, problem) for problem in chosen]
@@ -82,7 +87,11 @@ def task_problems(
 
 
 def _problems_of(
-    held_out: HeldOutRows, task: TaskConfig, encoder: Encoder, context: int
+    held_out: HeldOutRows,
+    task: TaskConfig,
+    encoder: Encoder,
+    context: int,
+    needs_prompt: bool = True,
 ) -> ProblemSet:
     """Tokenize the problems of the rows within the task's limit."""
     if not held_out.rows:
@@ -102,7 +111,7 @@ def _problems_of(
     for row in rows:
         for problem in _as_in_training(row, encoder).problems(with_calls):
             has_reply = problem.answer or (problem.row.get("tool_calls") and not needs_words)
-            if not problem.prompt or (row.turns and not has_reply):
+            if (needs_prompt and not problem.prompt) or (row.turns and not has_reply):
                 stats.count("dropped", "lacking a prompt with a reply in words", problem.place)
                 continue
             with_tools |= {len(problems)} if row.has_tools else set()

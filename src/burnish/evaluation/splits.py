@@ -224,7 +224,9 @@ class RunSplits:
         """Yield each held-out row, or None for one that was trained on."""
         dataset, limit = self.loaded[split], int(self.recipe.train.max_length)
         if _TOO_LONG in dataset.events("dropped"):  # A task's limit may fit them.
-            dataset = load_prompts(self.recipe.data, self.encoder, limit, keep_long=True)[split]
+            dataset = load_prompts(
+                self.recipe.data, self.encoder, limit, True, self.recipe.needs_prompts
+            )[split]
         for number, source in enumerate(dataset.shares):
             for prompt in map(source.table.read, source.rows.tolist()):
                 row = HeldOutRow(number, self._keys(prompt), prompt)
@@ -249,7 +251,9 @@ def _load(recipe: Recipe, encoder: Encoder) -> DatasetDict:
     if (method := recipe.method).row_kind != "prompts":
         return load_examples(recipe.data, method.row_kind, encoder, length, method.train_on_prompts)
     reply = environment.max_tokens if environment else recipe.sampling.max_new_tokens
-    return load_prompts(recipe.data, encoder, length - int(reply))
+    return load_prompts(
+        recipe.data, encoder, length - int(reply), needs_prompt=recipe.needs_prompts
+    )
 
 
 def _without(dataset: Dataset[Any], trained: _Mask) -> Dataset[Any]:

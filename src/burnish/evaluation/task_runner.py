@@ -97,8 +97,12 @@ class TaskRunner:
         task, config = self.task, self.task.config
         seeded = [(derive_seed(self.seed, config.slug, i), task.problems[i]) for i in indices]
         async with AsyncExitStack() as after_scoring:
-            sampled = await task.generator.generate(seeded, config.samples, params, after_scoring)
-            pairs = zip(product(indices, range(config.samples)), sampled, strict=True)
+            keys = list(product(indices, range(config.samples)))
+            early = context if due.issuperset(keys) else None  # No judge is asked in vain.
+            sampled = await task.generator.generate(
+                seeded, config.samples, params, early, after_scoring
+            )
+            pairs = zip(keys, sampled, strict=True)
             unscored = {key: trajectory for key, trajectory in pairs if key in due}
             scored = await task.generator.score([*unscored.values()], context)
         return dict(zip(unscored, scored, strict=True))

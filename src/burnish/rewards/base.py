@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from burnish.config.rewards import RewardConfig
 from burnish.data import Prompt
 from burnish.data.parsers.columns import first_present
 from burnish.data.parsers.detection import ANSWER_COLUMNS
+from burnish.rewards.early import EarlyCall
 from burnish.templates import Message, ParsedReply, ReplyParser
 from burnish.utils.calls import CallError, CallFailure
 from burnish.utils.errors import InputError
@@ -54,6 +55,8 @@ class RewardInput:
     scene: EnvContext | None = None
     reply: ParsedReply = _UNPARSED
     """The response in its parts. By default they are parsed from the bare text."""
+    early: Mapping["Reward", EarlyCall] = field(default_factory=dict, compare=False)
+    """The calls that `WeightedRewards.start` began for it."""
 
     def __post_init__(self) -> None:
         if self.reply is _UNPARSED:
@@ -101,6 +104,8 @@ class Reward(ABC):
     """Whether a score of 1 means that the answer is right, so that it gives an accuracy."""
     is_binary = False
     """Whether every score is 0 or 1."""
+    needs_environments = False
+    """Whether it reads the objects of an environment's class."""
 
     def __init__(self, settings: RewardConfig) -> None:
         self.settings = settings
@@ -108,6 +113,10 @@ class Reward(ABC):
     @abstractmethod
     def __call__(self, samples: Sequence[RewardInput], context: RewardContext) -> Sequence[Score]:
         """Return a score for each sample."""
+
+    def start(self, sample: RewardInput, context: RewardContext) -> EarlyCall | None:
+        """Begin scoring in the background, if it takes one sample at a time and waits on others."""
+        return None
 
     def check(self, problems: Sequence[Prompt]) -> None:  # noqa: B027
         """Refuse, before any weights load, data that this reward cannot score."""

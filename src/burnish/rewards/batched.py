@@ -9,6 +9,7 @@ import httpx
 
 from burnish.config.rewards import RewardConfig
 from burnish.rewards.base import Reward, RewardContext, RewardInput, Score
+from burnish.rewards.early import EarlyCall, EarlyCalls
 from burnish.rewards.outputs import InvalidOutput, ScorerOutput
 from burnish.utils.calls import CallError, CallExecutor, CallFailure
 from burnish.utils.calls.failures import CallTimeout
@@ -49,6 +50,7 @@ class BatchedReward(Reward):
             self._timeout,
             defaults.retries if settings.retries == "auto" else settings.retries,
         )
+        self._early = EarlyCalls(self._executor)
 
     @abstractmethod
     def _make_call(
@@ -56,7 +58,17 @@ class BatchedReward(Reward):
     ) -> Callable[[], ScorerOutput | Awaitable[ScorerOutput]]:
         """Return a batch's call. It may run again, on any thread, so it leaves `context` alone."""
 
+    def start(self, sample: RewardInput, context: RewardContext) -> EarlyCall | None:
+        """With a concurrency of 1, a call is promised the main thread."""
+        if self._batch_size != 1 or self._executor.concurrency == 1:
+            return None
+        return self._early.start(self._make_call([sample], context))
+
     def __call__(self, samples: Sequence[RewardInput], context: RewardContext) -> list[Score]:
+        with self._early.finishing([sample.early.get(self) for sample in samples]):
+            return self._score(samples, context)
+
+    def _score(self, samples: Sequence[RewardInput], context: RewardContext) -> list[Score]:
         """Score the samples, and narrow a batch that fails down to the responses at fault.
 
         The others are then scored with the rest of their group, since a function may compare the
@@ -68,7 +80,11 @@ class BatchedReward(Reward):
             batches: Sequence[Batch], log: RewardContext = context, timeout: float | None = None
         ) -> list[Batch]:
             """Score the batches, and return those that one of their responses may have failed."""
-            calls = [self._make_call([samples[i] for i in batch], context) for batch in batches]
+            calls = [
+                samples[batch[0]].early.get(self)
+                or self._make_call([samples[i] for i in batch], context)
+                for batch in batches
+            ]
             failed = []
             for batch, output in zip(batches, self._executor.map(calls, timeout), strict=True):
                 if isinstance(output, ScorerOutput):
@@ -98,6 +114,7 @@ class BatchedReward(Reward):
         return scores
 
     def close(self) -> None:
+        self._early.close()
         self._executor.close()
 
     def _new_output(self, samples: Sequence[RewardInput]) -> ScorerOutput:

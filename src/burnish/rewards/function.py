@@ -46,6 +46,10 @@ class FunctionReward(BatchedReward):
         positional, keywords = self._arguments(samples, RewardContext(), self._new_output(samples))
         for name in self._args.keys() & keywords.keys():
             raise InputError(f"reward: {self.label} is already given {name!r}. Drop it from args.")
+        wanted = self._signature.parameters.get("environments")
+        if self._style == "trl" and wanted and wanted.name not in (keywords | self._args):
+            self.needs_environments = wanted.default is wanted.empty
+            keywords[wanted.name] = []
         try:
             self._signature.bind(*positional, **self._accepted(keywords))
         except TypeError as error:

@@ -32,12 +32,13 @@ def load_rewards(
     device: str,
     decoder: TextDecoder,
     recorded: Mapping[str, str] | None = None,
+    files: user_code.LoadedFiles | None = None,
 ) -> list[Reward]:
     """Return a reward for each config. One whose default name is taken gets a numbered name."""
     taken = [config.name for config in configs if config.name]
     for name in (name for name in taken if taken.count(name) > 1):
         raise InputError(f"reward: two rewards have the name {name!r}. Rename one.")
-    rewards = [_load(config, device, decoder, recorded or {}) for config in configs]
+    rewards = [_load(config, device, decoder, recorded or {}, files) for config in configs]
     for position, reward in enumerate(rewards, start=1):
         while not reward.settings.name and reward.name in taken:
             reward.name = f"{reward.name}_{position}"
@@ -47,7 +48,11 @@ def load_rewards(
 
 
 def _load(
-    settings: RewardConfig, device: str, decoder: TextDecoder, recorded: Mapping[str, str]
+    settings: RewardConfig,
+    device: str,
+    decoder: TextDecoder,
+    recorded: Mapping[str, str],
+    files: user_code.LoadedFiles | None,
 ) -> Reward:
     source = settings.source
     match settings.kind:
@@ -60,7 +65,7 @@ def _load(
 
             return ModelReward(settings, device, recorded.get(str(source)))
         case "function" if not isinstance(source, list):
-            return FunctionReward(user_code.load(source, "reward"), settings, decoder)
+            return FunctionReward(user_code.load(source, "reward", files), settings, decoder)
     hint = "Write your own as file.py:function or a URL, and a reward model as model:NAME."
     if ".py" not in str(source):
         hint = f"{did_you_mean(str(source), BUILTINS)} {hint}"

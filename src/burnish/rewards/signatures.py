@@ -67,7 +67,11 @@ def _trl(args: RewardArgs) -> Arguments:
     columns.pop("prompt", None)
     columns["prompts"] = [problem.prompt for problem in problems]
     columns["completions"] = [_completion(sample) for sample in samples]
+    instances = [sample.scene and sample.scene.instance for sample in samples]
+    # They are the episodes' own objects, which a copy could not stand for.
+    objects = {"environments": instances} if any(i is not None for i in instances) else {}
     return (), copy.deepcopy(columns) | {
+        **objects,
         "completion_ids": [list(sample.tokens) for sample in samples],
         "trainer_state": SimpleNamespace(global_step=context.steps_done, max_steps=context.steps),
         "log_metric": lambda name, value: output.metrics[name].append(float(value)),

@@ -9,12 +9,14 @@ from burnish.config.rewards import RewardConfig, RewardItem
 from burnish.data import Prompt
 from burnish.rewards.base import NoScore, Reward, RewardContext, RewardInput, Score
 from burnish.rewards.batched import BatchedReward
+from burnish.rewards.early import EarlyCall
 from burnish.rewards.inputs import TextDecoder
 from burnish.rewards.monitor import FailureMonitor, TracebackLogger
 from burnish.rewards.registry import load_rewards
 from burnish.utils.calls import CallFailure
 from burnish.utils.errors import InputError
 from burnish.utils.secrets import unredact
+from burnish.utils.user_code import LoadedFiles
 
 _NOT_FINITE = CallFailure(NoScore("gave NaN, an infinity or no number"))
 
@@ -47,7 +49,9 @@ class WeightedRewards:
     ) -> None:
         self._decoder = TextDecoder(tokenizer)
         configs = [RewardConfig.of(item) for item in items]
-        self._rewards = load_rewards(configs, device, self._decoder, recorded)
+        self.files: LoadedFiles = {}
+        """The files of its functions. An environment from one of them shares its classes."""
+        self._rewards = load_rewards(configs, device, self._decoder, recorded, self.files)
         self._monitors = [FailureMonitor(reward) for reward in self._rewards]
         self.grader = next((reward.name for reward in self._rewards if reward.is_grader), None)
         """The name of the part that is 1 for a right answer."""
@@ -80,6 +84,13 @@ class WeightedRewards:
         for reward in self._rewards:
             reward.check(problems)
 
+    def check_without_environments(self) -> None:
+        for reward in (reward for reward in self._rewards if reward.needs_environments):
+            raise InputError(
+                f"reward: {reward.label} needs 'environments', which is not a column of the data. "
+                "They are the objects of the class that environment.name gives, and there is none."
+            )
+
     def dry_run(self, problem: Prompt, sample: RewardInput | None = None) -> list[str]:
         """Return a line for each reward. Functions and remote scorers score a response.
 
@@ -91,6 +102,11 @@ class WeightedRewards:
             weight = reward.settings.weight
             lines.append(f"{reward.name}: {reward.description}, weight {weight:g}{trial}")
         return lines
+
+    def start(self, sample: RewardInput, context: RewardContext) -> dict[Reward, EarlyCall]:
+        """Start the rewards that can work in the background. The result is the sample's `early`."""
+        calls = {reward: reward.start(sample, context) for reward in self._rewards}
+        return {reward: call for reward, call in calls.items() if call}
 
     def score(self, samples: Sequence[RewardInput], context: RewardContext) -> list[RewardResult]:
         columns = []

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from burnish.rewards import RewardContext
 from burnish.rollouts.rollout import Rollout, RolloutGenerator
 from burnish.rollouts.trajectory import Group
 from burnish.trainer import Sampler, Trainer
@@ -134,10 +135,11 @@ class AsyncRolloutQueue:
     async def _play(self, group: _StartedGroup, step: int) -> None:
         generator = self._generator
         prompts, n = [generator.seeded_prompt(step, group.cursor)], generator.method.group_size
+        context = RewardContext(step - 1, self._steps)
         async with AsyncExitStack() as after_scoring:
             try:
                 group.result = await generator.trajectories.generate(
-                    prompts, n, generator.params, after_scoring, affinity=group.cursor
+                    prompts, n, generator.params, context, after_scoring, affinity=group.cursor
                 )
             except Exception as error:
                 group.result = error

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -60,9 +60,10 @@ class EpisodeRunner(ABC):
         n: int,
         params: SamplingParams,
         after_scoring: AsyncExitStack,
+        ended: Callable[[Trajectory], Trajectory],
         affinity: int = 0,
     ) -> list[Trajectory]:
-        """Play `n` episodes of each prompt."""
+        """Play `n` episodes of each prompt. Each goes through `ended` as soon as it is over."""
         count = len(prompts) * n
         patience = self.patience if self.scheduler.lockstep == "auto" else None
         concurrency = self.concurrency or count
@@ -85,7 +86,7 @@ class EpisodeRunner(ABC):
                 partial(sample, index),
             )
             try:
-                return await self.play(recorder, seed, after_scoring)
+                return ended(await self.play(recorder, seed, after_scoring))
             finally:
                 lockstep.leave()
 

@@ -1,13 +1,15 @@
 """Sample trajectories and score them, for training and for evaluation."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
 from burnish.batch import TokenSequence
 from burnish.config import Recipe
+from burnish.config.methods import RlConfig
 from burnish.data import Encoder, Prompt
 from burnish.rewards import RewardContext, RewardResult, WeightedRewards
+from burnish.rewards.environments import EnvRunner
 from burnish.rollouts.episodes import EpisodeRunner
 from burnish.rollouts.multi_turn import MultiTurnRunner
 from burnish.rollouts.scheduler import Scheduler
@@ -33,8 +35,16 @@ class TrajectoryGenerator:
         """Return one for a recipe's environment or agent, if it has either."""
         scheduler = Scheduler(recipe.engine.resolved_lockstep if recipe else "auto")
         runner: EpisodeRunner | None = None
+        if not (recipe and recipe.environment and recipe.environment.name):
+            rewards.check_without_environments()
         if recipe and recipe.environment:
-            runner = MultiTurnRunner(recipe.environment, encoder, max_length, scheduler)
+            must_score = isinstance(recipe.method, RlConfig) and recipe.method.needs_own_rewards(
+                recipe
+            )
+            environment = EnvRunner(
+                recipe.environment, rewards.files, bool(encoder.image_use), must_score
+            )
+            runner = MultiTurnRunner(environment, encoder, max_length, scheduler)
         elif recipe and recipe.agent:
             from burnish.rollouts.agents.runner import AgentRunner  # It imports a web server.
 
@@ -46,7 +56,7 @@ class TrajectoryGenerator:
     ) -> list[Group]:
         """Return `n` scored trajectories for each prompt."""
         async with AsyncExitStack() as after_scoring:
-            flat = await self.generate(prompts, n, params, after_scoring)
+            flat = await self.generate(prompts, n, params, context, after_scoring)
             groups = [flat[start : start + n] for start in range(0, len(flat), n)]
             return await self.score_groups(groups, context)
 
@@ -55,19 +65,31 @@ class TrajectoryGenerator:
         prompts: SeededPrompts,
         n: int,
         params: SamplingParams,
+        context: RewardContext | None,
         after_scoring: AsyncExitStack,
         affinity: int | None = None,
     ) -> list[Trajectory]:
-        """`affinity` is the first prompt's, where other batches run at the same time."""
+        """With a `context`, rewards start on each episode as it ends.
+
+        `affinity` is the first prompt's, where other batches run at the same time.
+        """
+
+        def ended(trajectory: Trajectory) -> Trajectory:
+            if context is None or _failed(trajectory):
+                return trajectory
+            return replace(trajectory, early=self.rewards.start(trajectory.reward_input, context))
+
         if self.multi_turn:
-            return await self.multi_turn.run(prompts, n, params, after_scoring, affinity or 0)
+            return await self.multi_turn.run(
+                prompts, n, params, after_scoring, ended, affinity or 0
+            )
         requests = [
             Request(prompt.tokens, tuple(derive_seed(seed, i) for i in range(n)), prompt.images)
             for seed, prompt in prompts
         ]
         groups = await self.scheduler.sample(Job(requests, params, affinity))
         return [
-            self._single_turn(prompt, response)
+            ended(self._single_turn(prompt, response))
             for (_, prompt), group in zip(prompts, groups, strict=True)
             for response in group
         ]
@@ -83,6 +105,11 @@ class TrajectoryGenerator:
         if self.multi_turn:
             self.multi_turn.account(trajectories, context)
         return await self.scheduler.on_main_thread(lambda: [*self._score(trajectories, context)])
+
+    def check(self, problems: Iterable[Prompt]) -> None:
+        """Refuse, before any weights load, rows that the environment cannot open."""
+        if isinstance(self.multi_turn, MultiTurnRunner):
+            self.multi_turn.environment.check(problems)
 
     def opening(self, problem: Prompt) -> tuple[int, ...]:
         """Return the tokens that the model first reads, as far as they are known beforehand."""
@@ -110,7 +137,8 @@ class TrajectoryGenerator:
             extras = {
                 k: logged[index] for k, logged in context.extras.items() if index < len(logged)
             }
-            yield replace(trajectory, score=_plus(score, trajectory.env_rewards), extras=extras)
+            score = _plus(score, trajectory.env_rewards)
+            yield replace(trajectory, score=score, extras=extras, early={})
 
     def _single_turn(self, prompt: Prompt, response: Response) -> Trajectory:
         reply = self.parser.parse_tokens(prompt.tokens, response.content_tokens, prompt.tools)

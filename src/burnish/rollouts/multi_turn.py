@@ -1,12 +1,13 @@
 """Play episodes in an environment: the model replies, the environment answers, and so on."""
 
-from collections import Counter
-from contextlib import AsyncExitStack
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 
-from burnish.config.environment import EnvironmentConfig
 from burnish.data import Encoder, Prompt
 from burnish.data.rows import BadRow
+from burnish.rewards import RewardContext
 from burnish.rewards.environments import EnvEpisode, EnvRunner
 from burnish.rollouts.call_tree import CallPrompt
 from burnish.rollouts.episodes import EpisodeRunner, failed
@@ -24,23 +25,28 @@ class MultiTurnRunner(EpisodeRunner):
     section = "environment"
 
     def __init__(
-        self, settings: EnvironmentConfig, encoder: Encoder, max_length: int, scheduler: Scheduler
+        self, environment: EnvRunner, encoder: Encoder, max_length: int, scheduler: Scheduler
     ) -> None:
-        limits = EpisodeLimits(settings.max_turns, int(settings.max_tokens), True, max_length)
+        settings, tokens = environment.settings, int(environment.settings.max_tokens)
+        # Every turn takes a token.
+        limits = EpisodeLimits(settings.max_turns or tokens + 1, tokens, True, max_length)
         super().__init__(encoder, limits, scheduler)
-        self.settings, self.environment = settings, EnvRunner(settings)
-        self.label, self.fingerprint = self.environment.label, self.environment.fingerprint
+        self.settings, self.environment = settings, environment
+        self.label, self.fingerprint = environment.label, environment.fingerprint
+        self.concurrency = most = environment.max_episodes
+        self._slots = asyncio.Semaphore(most) if most else nullcontext()
 
     async def play(
         self, recorder: EpisodeRecorder, group_seed: int, after_scoring: AsyncExitStack
     ) -> Trajectory:
         try:
-            episode = await self._open(recorder, group_seed)
-            # Rewards may read the user's object, so it stays open for them.
-            async with AsyncExitStack() as at_end:
-                closing = at_end if episode.instance is None else after_scoring
+            async with self._slots, AsyncExitStack() as closing:
+                episode = await self._open(recorder, group_seed)
                 closing.push_async_callback(episode.close)
-                return await self._take_turns(recorder, episode)
+                trajectory = await self._take_turns(recorder, episode)
+                if episode.instance is not None:  # Rewards may read it, so it stays open for them.
+                    after_scoring.push_async_exit(closing.pop_all())
+                return trajectory
         except CallError as error:
             return failed(recorder, str(error))
 
@@ -53,6 +59,11 @@ class MultiTurnRunner(EpisodeRunner):
             return self._first_prompt(recorder, episode).tokens
         except CallError as error:
             raise InputError(self.explain(str(error))) from None
+
+    def account(self, trajectories: Sequence[Trajectory], context: RewardContext) -> None:
+        super().account(trajectories, context)
+        for errors in (t.tool_errors for t in trajectories if t.tool_errors is not None):
+            context.counts["tool_errors"] += errors
 
     def close(self) -> None:
         self.environment.close()
@@ -77,9 +88,9 @@ class MultiTurnRunner(EpisodeRunner):
     async def _take_turns(self, recorder: EpisodeRecorder, episode: EnvEpisode) -> Trajectory:
         prompt, images = self._first_prompt(recorder, episode), episode.images
         chat, opening = [*prompt.chat], len(prompt.chat)
-        rewards: Counter[str] = Counter()
+        turns = self.environment.settings.max_turns or episode.max_turns or self.limits.calls
         ending: FinishReason = "turns"
-        for turn in range(self.limits.calls):
+        for turn in range(turns):
             try:
                 _, limit = recorder.start_call(prompt)
             except LimitReached as reached:
@@ -93,23 +104,23 @@ class MultiTurnRunner(EpisodeRunner):
                 ending = "length"
                 break
             step = await episode.step(reply.message)
-            rewards.update(step.rewards)
             if step.done:
                 ending = "stop"
                 break
-            if turn + 1 < self.limits.calls:
+            if turn + 1 < turns:
                 chat, images = [*chat, *step.messages], (*images, *step.images)
                 try:
                     prompt = recorder.chat_prompt([*chat], episode.tools, images)
                 except (BadRow, ChatTemplateError) as cause:
                     raise CallError(f"continued a chat that cannot be used: {cause}") from None
-        rewards.update(await episode.finish())
+        rewards = await episode.finish()
         trajectory = recorder.trajectory(ending)
         assert trajectory.env_context is not None
         return replace(
             trajectory,
             messages=chat[opening:],
-            env_rewards=dict(rewards) or None,
+            env_rewards=rewards or None,
+            tool_errors=episode.tool_errors,
             env_context=replace(trajectory.env_context, instance=episode.instance),
         )
 

@@ -42,6 +42,10 @@ class Trajectory:
     """The tokens that count against `limit`, which in an environment include its own."""
     limit: int | None = None
     """The most tokens that may be added."""
+    tool_errors: int | None = None
+    """The calls that the model got an error for, where Burnish runs the tools."""
+    early: Mapping[Any, Any] = field(default_factory=dict)
+    """The rewards' calls that began when it ended."""
     score: RewardResult = NOT_SCORED
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What the rewards logged about it."""
@@ -52,9 +56,11 @@ class Trajectory:
 
     @property
     def reward_input(self) -> RewardInput:
-        parsed = {"reply": self.reply} if self.reply else {}
+        given: dict[str, Any] = {"early": self.early} | (
+            {"reply": self.reply} if self.reply else {}
+        )
         return RewardInput(
-            self.problem, self.tokens, self.text, self.messages, self.env_context, **parsed
+            self.problem, self.tokens, self.text, self.messages, self.env_context, **given
         )
 
     @property

@@ -30,7 +30,7 @@ _NAMING_KEY = re.compile(
     r"output|recipe|model\.(name|revision|tokenizer|lora\.targets)|method\.(teacher|critic\.model)"
     r"|data\.(train|eval|test)(\.(path|split|subset|revision))?|data(\.\w+)?\.columns\.\w+"
     r"|reward(\.(source|name|model))?"
-    r"|environment(\.name)?|agent(\.run)?|eval\.(tasks|best)|tracking\.(name|project|dataset)"
+    r"|environment(\.(name|tools))?|agent(\.run)?|eval\.(tasks|best)|tracking\.(name|project|dataset)"
     # These are a Customizer job's.
     r"|name|namespace|project|output_model|(config|dataset)(\.(name|namespace|files_url))?"
     r"|hyperparameters\.[\w.]*(_type|optimizer|teacher|target_modules|environment\.name)"

@@ -34,6 +34,7 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
             recipe, encoder, run.rewards, int(recipe.train.max_length)
         )
         run.closing.callback(trajectories.close)
+        trajectories.check(row for rows in run.data.values() for row in rows)
         if multi_turn := trajectories.multi_turn:
             self.fingerprints[multi_turn.section] = multi_turn.fingerprint
         params = SamplingParams(**recipe.sampling.model_dump(), stop_ids=run.model.tokens.stop_ids)

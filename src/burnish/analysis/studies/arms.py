@@ -145,7 +145,7 @@ def _obstacles(study: Study, plan: Plan) -> Iterator[str]:
     rows = any(isinstance(s, InlineRows) for split in SPLITS for s in recipe.data.sources(split))
     if rows and study.diff.kl:
         yield "a run keeps no rows from Python for diff.kl. Give the data as files."
-    code: list[Any] = [recipe.environment.name] if recipe.environment and held_out else []
+    code: list[Any] = recipe.environment.code if recipe.environment and held_out else []
     code += [recipe.agent.run] if recipe.agent and held_out else []
     if any(not task.reward for task in held_out):
         code += [RewardConfig.of(item).source for item in recipe.reward]

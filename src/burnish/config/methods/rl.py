@@ -146,6 +146,11 @@ class RlConfig(MethodConfig):
     def count_updates(self, steps: int) -> int:
         return steps * self.updates_per_step
 
+    def needs_own_rewards(self, recipe: Sections) -> bool:
+        """Return whether there would be nothing to learn from without an environment's rewards."""
+        weighted = any(RewardConfig.of(item).weight for item in recipe.reward)
+        return not weighted and any(self._conflicts_without_rewards(recipe))
+
     def learns_from_rewards(self, recipe: Sections) -> bool:
         weighted = any(RewardConfig.of(item).weight for item in recipe.reward)
         return weighted or bool(recipe.multi_turn and recipe.multi_turn.may_score)

@@ -117,6 +117,7 @@ _PROMPT_NAMES = {
     "prompt": tuple(name for name in NAMES["prompt"] if name != "text"),
     "answer": ANSWER_COLUMNS,
 }
+PROMPT_COLUMNS = (*_PROMPT_NAMES["prompt"], *_PROMPT_NAMES["messages"])
 _PROMPT_FORMATS = (
     RowFormat(
         "prompt",
@@ -131,7 +132,7 @@ _PROMPT_FORMATS = (
 WITHOUT_PROMPT = RowFormat(
     "prompt", formats.read_prompt, (), ("answer", *CHAT_ROLES), _PROMPT_NAMES
 )
-"""A prompt template may make its prompt of other columns."""
+"""A prompt template may make its prompt of other columns, and so may an environment or agent."""
 FORMATS: Mapping[RowKind, Sequence[RowFormat]] = {
     "text": _TEXT_FORMATS,
     "pairs": _PAIR_FORMATS,

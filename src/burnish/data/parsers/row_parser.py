@@ -1,6 +1,7 @@
 """Read one row in the format that its columns show, and account for each of those columns."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -17,7 +18,13 @@ from burnish.data.examples import (
 )
 from burnish.data.images import IMAGE_COLUMNS
 from burnish.data.parsers import detection, formats
-from burnish.data.parsers.columns import first_present, keys_called, lookup, normalize_name
+from burnish.data.parsers.columns import (
+    first_present,
+    is_blank,
+    keys_called,
+    lookup,
+    normalize_name,
+)
 from burnish.data.parsers.detection import ANSWER_COLUMNS, KNOWN_NAMES, NAMES, ColumnMapping
 from burnish.data.parsers.fields import RowFields
 from burnish.data.parsers.flags import VERDICTS, loss_flags, may_be_marked, verdicts
@@ -27,6 +34,7 @@ from burnish.utils.errors import join_names
 
 SAME_SIDES = "the same on both sides"
 _NOT_TO_LEARN = "marked not to be learned"
+_PROMPT_ROLES = ("prompt", "messages")
 _EXPECTED = {
     "text": "messages; prompt and completion; question and answer; Alpaca's columns; text",
     "labeled": "prompt, completion and label; messages and label; chosen and rejected",
@@ -50,6 +58,7 @@ class RowParser:
         drop_if: Sequence[str] = (),
         placed: frozenset[str] | None = None,
         honors_flags: bool = True,
+        needs_prompt: bool = True,
     ) -> None:
         """`placed` holds the columns that the prompt template places itself, if there is one."""
         self.ignored = frozenset(map(normalize_name, columns.ignore))
@@ -59,6 +68,9 @@ class RowParser:
         if placed is not None:
             self._candidates.append(detection.WITHOUT_PROMPT)
         self._placed, self._honors_flags = placed, honors_flags
+        self._may_lack_prompt = not needs_prompt and placed is None
+        named = [self._named[role] for role in _PROMPT_ROLES if role in self._named]
+        self._prompt_columns = named or detection.PROMPT_COLUMNS
         images = [columns.images] if columns.images else IMAGE_COLUMNS
         for_rewards = _FOR_REWARDS if self._is_prompt else ()
         self._read_elsewhere = [*drop_if, *images, *(placed or ()), *for_rewards]
@@ -71,16 +83,20 @@ class RowParser:
         self, row: Mapping[str, Any], notes: RowNotes
     ) -> tuple[str, Sequence[Any], str | None]:
         """Return the row's format, what it holds, and the reason to drop it if there is one."""
+        given, row = row, self._without_empty_turn(row) if self._may_lack_prompt else row
         entries = dict(self._entries(row))
-        row_format, columns, options = layout = self._layout(row, entries)
+        bare = self._layout_without_prompt(row, entries)
+        row_format, columns, options = layout = bare or self._layout(row, entries)
         fields = RowFields(row, columns, options, notes)
         items: Sequence[Any] = row_format.read(fields)
+        if row is not given and items[0].prompt:
+            items = [replace(items[0], prompt=[*items[0].prompt, {"role": "user", "content": ""}])]
         dropped = self._reason_to_drop(fields, layout, items) if self._honors_flags else None
         if not items:
             dropped = "lacking a right or a wrong response"
         if self._placed is not None and "prompt" not in self._placed and "prompt" in columns:
             fields.used -= {columns["prompt"]} if isinstance(items[0].prompt, str) else set()
-        if not fields.used.issuperset(entries):
+        if not (bare or fields.used.issuperset(entries)):
             self._note_unread(entries, fields, items)
         if items and isinstance(items[0], PairExample) and self._kind == "text":
             notes.add("is a pair, of which sft learns the chosen side")
@@ -111,6 +127,24 @@ class RowParser:
                         yield f"{key}.{inner}", item
             else:
                 yield key, value
+
+    def _without_empty_turn(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Set aside the empty turn that stands for an environment's opening in TRL's data."""
+        for key in keys_called(row, self._prompt_columns):
+            match row[key]:
+                case [*earlier, {"role": "user", "content": ""}]:
+                    return {**row, key: earlier or None}
+        return row
+
+    def _layout_without_prompt(
+        self, row: Mapping[str, Any], entries: Mapping[str, Any]
+    ) -> ColumnMapping | None:
+        if not self._may_lack_prompt:
+            return None
+        if not all(is_blank(lookup(row, name)) for name in self._prompt_columns):
+            return None
+        named = {role: name for role, name in self._named.items() if role not in _PROMPT_ROLES}
+        return detection.detect([*entries], [detection.WITHOUT_PROMPT], named, {}, None)
 
     def _layout(self, row: Mapping[str, Any], entries: Mapping[str, Any]) -> ColumnMapping:
         # Rewards compare responses with the answers, so one file's come from one column.

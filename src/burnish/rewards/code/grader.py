@@ -1,7 +1,7 @@
 """The `code` reward."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from math import inf
@@ -14,6 +14,7 @@ from burnish.rewards.code import sandbox
 from burnish.rewards.code.extraction import find_code, helpers_of
 from burnish.rewards.code.sandbox import PASSED, Sandbox, Tests
 from burnish.rewards.code.suite import Suite, read_suite
+from burnish.rewards.early import EarlyCall, EarlyCalls
 from burnish.utils.calls import CallExecutor, CallFailure
 from burnish.utils.errors import InputError
 
@@ -36,23 +37,40 @@ class CodeReward(Reward):
             log.warning("Generated code can reach your files and network: %s.", obstacle)
         self._isolated = obstacle is None
         self.description = "Python, " + ("in bubblewrap" if self._isolated else "with no sandbox")
+        cores = sandbox.usable_cores() if settings.concurrency == "auto" else settings.concurrency
+        self._executor = CallExecutor(cores, inf, _RETRIES)
+        self._early = EarlyCalls(self._executor)
+        self._early_runner: Sandbox | None = None
 
     def check(self, problems: Sequence[Prompt]) -> None:
         for problem in problems:
             _suite(problem)
 
+    def start(self, sample: RewardInput, context: RewardContext) -> EarlyCall:
+        self._early_runner = self._early_runner or Sandbox(self.settings, self._isolated)
+        return self._early.start(_call(self._early_runner, sample))
+
     def __call__(self, samples: Sequence[RewardInput], context: RewardContext) -> list[Score]:
-        asked = self.settings.concurrency
-        executor = CallExecutor(sandbox.usable_cores() if asked == "auto" else asked, inf, _RETRIES)
-        suites = [_suite(sample.problem) for sample in samples]
-        with closing(Sandbox(self.settings, self._isolated)) as runner:
-            calls = [
-                partial(_result, runner, suite, find_code(sample.reply.content, suite))
-                for sample, suite in zip(samples, suites, strict=True)
-            ]
-            results = executor.map(calls)
+        early = [sample.early.get(self) for sample in samples]
+        with (
+            closing(Sandbox(self.settings, self._isolated)) as runner,
+            self._early.finishing(early),
+        ):
+            calls = [call or _call(runner, s) for call, s in zip(early, samples, strict=True)]
+            results = self._executor.map(calls)
         self._log_results(context, [None if isinstance(r, CallFailure) else r for r in results])
         return [r if isinstance(r, CallFailure) else float(r == PASSED) for r in results]
+
+    def close(self) -> None:
+        self._early.close()
+        runner, self._early_runner = self._early_runner, None
+        if runner:
+            runner.close()
+
+
+def _call(runner: Sandbox, sample: RewardInput) -> Callable[[], str]:
+    suite = _suite(sample.problem)
+    return partial(_result, runner, suite, find_code(sample.reply.content, suite))
 
 
 def _suite(problem: Prompt) -> Suite:

@@ -1,179 +1,151 @@
-"""Run a user's environment class, one instance for each episode, and check what it returns."""
+"""Load what a recipe's `environment` names, and open its episodes."""
 
-import copy
-import inspect
-import logging
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
-from burnish.config.environment import EnvironmentConfig
+import xxhash
+
+from burnish.config.environment import CALCULATOR, Code, EnvironmentConfig, McpConfig
 from burnish.data import Prompt
-from burnish.data.parsers.messages import as_message, as_messages, as_tools
-from burnish.data.rows import BadRow
 from burnish.rewards.environments.calculator import Calculator
-from burnish.rewards.environments.dispatch import Dispatcher, MainThread, Runner, result_of
-from burnish.rewards.environments.episode import EnvEpisode, EnvStep
-from burnish.templates import Message
+from burnish.rewards.environments.classes import EnvClass
+from burnish.rewards.environments.dispatch import Caller, Dispatcher, MainThread, is_async
+from burnish.rewards.environments.episode import EnvEpisode
+from burnish.rewards.environments.mcp_tools import McpServer
+from burnish.rewards.environments.observations import Opening, messages_of
+from burnish.rewards.environments.openenv import OpenEnvServer
+from burnish.rewards.environments.session import Session
+from burnish.rewards.environments.tools import FunctionSchema, Tool
 from burnish.utils import user_code
-from burnish.utils.calls import CallError, CallFailure
 from burnish.utils.errors import InputError, did_you_mean
 
-log = logging.getLogger(__name__)
-
-_BUNDLED = {"calculator": Calculator}
-_METHODS = {"reset": ("messages", "row", "seed"), "step": ("reply",)}
+_CHOOSING_COLUMN = "environment"
+_MAX_PROCESSES = 32
 
 
 class EnvRunner:
     """Opens the episodes of an environment, of which many may run at once."""
 
-    def __init__(self, settings: EnvironmentConfig) -> None:
-        self.settings, self._code = settings, _load(settings.name)
-        self.label = self._code.label
-        self.fingerprint = "built-in" if settings.name in (*_BUNDLED,) else self._code.fingerprint
-        self._make = partial(kind := self._code.function, **settings.args)
+    def __init__(
+        self,
+        settings: EnvironmentConfig,
+        files: user_code.LoadedFiles | None = None,
+        reads_images: bool = False,
+        must_score: bool = False,
+    ) -> None:
+        """`files` are those of the rewards, and `must_score` says that none of those counts."""
+        self.settings, self._reads_images, self._must_score = settings, reads_images, must_score
+        self._files = {} if files is None else files
         self._dispatcher = Dispatcher(settings.concurrency, settings.timeout)
-        methods = [kind, *(getattr(kind, name, None) for name in (*_METHODS, "close"))]
-        self._is_async = any(map(inspect.iscoroutinefunction, methods))
-        self.uses_main_thread = self._dispatcher.can_use_main_thread and not self._is_async
-        self._check_class()
+        self._codes: list[user_code.UserCode] = []
+        self._reported: set[str] = set()
+        self._classes = self._load_classes()
+        self._tools = [*map(self._load_tool, settings.tools)]
+        self._servers = [tool for tool in self._tools if isinstance(tool, McpServer)]
+        self._openenv = OpenEnvServer(settings) if settings.is_openenv else None
+        named = [self._openenv] if self._openenv else self._classes.values()
+        self.label = ", ".join(source.label for source in named) or "it"
+        """How messages refer to it."""
+        prints = [c.fingerprint for c in self._codes] + [s.fingerprint for s in self._servers]
+        self.fingerprint = (
+            prints[0] if len(prints) == 1 else xxhash.xxh3_128_hexdigest(" ".join(prints).encode())
+        )
+        functions = [tool[0] for tool in self._tools if not isinstance(tool, McpServer)]
+        on_loop = [*(kind.is_on_loop for kind in self._classes.values()), *map(is_async, functions)]
+        self.uses_main_thread = self._dispatcher.can_use_main_thread and not all(on_loop)
+
+    @property
+    def max_episodes(self) -> int | None:
+        """The most episodes at a time, if each holds a process or a server's session."""
+        asked, limits = self.settings.concurrency, []
+        if any(server.starts_processes for server in self._servers):
+            limits.append(_MAX_PROCESSES if asked == "auto" else asked)
+        return min([*limits, self._openenv.max_sessions] if self._openenv else limits, default=None)
+
+    def check(self, problems: Iterable[Prompt]) -> None:
+        """Refuse a row that chooses no class, where there are several."""
+        for problem in problems if isinstance(self.settings.name, dict) else ():
+            if str(name := problem.row.get(_CHOOSING_COLUMN)) not in self._classes:
+                raise InputError(
+                    f"{problem.place}: its {_CHOOSING_COLUMN!r} column must hold a key of "
+                    f"environment.name, not {name!r:.60}. {did_you_mean(str(name), self._classes)}"
+                )
 
     async def open(self, seed: int, problem: Prompt, on_main_thread: MainThread) -> EnvEpisode:
         """Start an episode. A group shares its seed, to start alike."""
-        run = self._dispatcher.runner(self._is_async, on_main_thread)
-        episode = _SteppedEpisode(result_of(await run(self._make)), run, self.label)
-        try:
-            self._check_methods(episode.instance)  # A factory function's object is first seen here.
-            await episode.reset(seed, problem, self.settings.may_score)
-        except Exception:
-            await episode.close()
-            raise
+        caller, connections = Caller(self._dispatcher, on_main_thread), AsyncExitStack()
+        async with AsyncExitStack() as on_failure:
+            session = await self._open_session(seed, problem, caller)
+            on_failure.push_async_callback(session.close)
+            on_failure.push_async_callback(connections.aclose)
+            if self._must_score and not session.gives_rewards:
+                raise InputError(
+                    f"reward: required, since {self.label} has no get_reward method. Add that "
+                    "method, or a reward, which may take `environments`."
+                )
+            tools: list[Tool] = []
+            for source in self._tools:
+                if isinstance(source, McpServer):
+                    connections.push_async_callback(source.release, link := await source.connect())
+                    tools += source.tools(link)
+                else:
+                    tools.append(source[1].tool(source[0], caller))
+            episode = EnvEpisode(
+                session, tools, connections.aclose, self._reported, self._reads_images
+            )
+            on_failure.pop_all()
         return episode
 
     def close(self) -> None:
+        for server in self._servers:
+            server.close()
         self._dispatcher.close()
-        self._code.close()
+        for kind in self._classes.values():
+            kind.idle.clear()
+        for code in self._codes:
+            code.close()
 
-    def _check_class(self) -> None:
-        kind, label = self._code.function, self._code.label
-        try:
-            inspect.signature(kind).bind(**self.settings.args)
-        except TypeError as error:
-            raise InputError(f"environment.args: {label} cannot be made: {error}.") from None
-        if inspect.isclass(kind):
-            self._check_methods(kind)
+    async def _open_session(self, seed: int, problem: Prompt, caller: Caller) -> Session:
+        if self._openenv:
+            return await self._openenv.open(seed, problem, caller)
+        if isinstance(self.settings.name, dict):
+            self.check([problem])
+            name = str((row := dict(problem.row)).pop(_CHOOSING_COLUMN))
+            return await self._classes[name].open(seed, replace(problem, row=row), caller)
+        if self._classes:
+            return await self._classes[""].open(seed, problem, caller)
+        session = Session()
+        session.opening = Opening(messages_of(problem), problem.images)
+        return session
 
-    def _check_methods(self, owner: Any) -> None:
-        for name, parameters in _METHODS.items():
-            if not _has_method(owner, name, parameters):
-                raise InputError(
-                    f"environment: {self._code.label} needs a method "
-                    f"{name}(self, {', '.join(parameters)})."
-                )
+    def _load_classes(self) -> Mapping[str, EnvClass]:
+        if (name := self.settings.name) is None or self.settings.is_openenv:
+            return {}
+        names = name if isinstance(name, dict) else {"": name}
+        return {
+            key: EnvClass(self._load_class(spec), self.settings.args, spec != CALCULATOR)
+            for key, spec in names.items()
+        }
 
+    def _load_class(self, spec: Code) -> user_code.UserCode:
+        if spec == CALCULATOR:
+            code = user_code.UserCode(Calculator, "Calculator", "Calculator", "built-in")
+        elif isinstance(spec, str) and ".py" not in spec:
+            raise InputError(
+                f"environment: there is no environment {spec!r}. "
+                f"{did_you_mean(spec, [CALCULATOR])} Write your own as file.py:Class."
+            )
+        else:
+            code = user_code.load(spec, "environment", self._files)
+        self._codes.append(code)
+        return code
 
-def _has_method(owner: Any, name: str, parameters: Sequence[str]) -> bool:
-    """Return whether a class or an instance has a method that takes these arguments."""
-    if not callable(method := getattr(owner, name, None)):
-        return False
-    is_unbound = inspect.isclass(owner) and inspect.isfunction(inspect.getattr_static(owner, name))
-    try:
-        inspect.signature(method, follow_wrapped=False).bind(*["self"] * is_unbound, *parameters)
-    except TypeError:
-        return False
-    except ValueError:  # Native code need not tell its signature.
-        pass
-    return True
-
-
-def _load(name: str | Callable[..., Any]) -> user_code.UserCode:
-    if isinstance(name, str) and ".py" not in name and name not in _BUNDLED:
-        raise InputError(
-            f"environment: there is no environment {name!r}. {did_you_mean(name, _BUNDLED)} "
-            "Write your own as file.py:Class."
-        )
-    spec = _BUNDLED.get(name, name) if isinstance(name, str) else name
-    return user_code.load(spec, "environment")
-
-
-class _SteppedEpisode(EnvEpisode):
-    def __init__(self, instance: Any, run: Runner, label: str) -> None:
-        self.instance, self._run, self._label = instance, run, label
-
-    async def reset(self, seed: int, problem: Prompt, may_score: bool) -> None:
-        self._may_score, self.images = may_score, problem.images
-        arguments = _messages_of(problem), copy.deepcopy(dict(problem.row)), seed
-        result = result_of(await self._run(lambda: self.instance.reset(*arguments)))
-        tools = await self._run(partial(getattr, self.instance, "tools", None))
-        with _as_unusable():
-            if isinstance(tools, CallFailure):
-                raise BadRow(f"its tools {tools.reason}")
-            if isinstance(result, str):
-                result = [{"role": "user", "content": result}]
-            opening = _messages_of(problem) if result is None else result
-            self.messages = as_messages(opening, "reset's result")
-            if self.messages[-1]["role"] == "assistant":
-                raise BadRow("reset's messages end with the assistant's turn")
-            self.tools = as_tools(tools or problem.tools, "its tools")
-
-    async def step(self, reply: Message) -> EnvStep:
-        result = result_of(await self._run(lambda: self.instance.step(copy.deepcopy(reply))))
-        with _as_unusable():
-            step = _parse_step(result, reply)
-        return step if self._may_score else step._replace(rewards={})
-
-    async def finish(self) -> dict[str, float]:
-        """An episode that is cut off before its first step has earned nothing."""
-        return {"environment": 0.0} if self._may_score else {}
-
-    async def close(self) -> None:
-        if hasattr(self.instance, "close"):
-            result = await self._run(lambda: self.instance.close())
-            if isinstance(result, CallFailure):
-                log.warning("environment: closing, %s %s.", self._label, result.reason)
-
-
-@contextmanager
-def _as_unusable() -> Iterator[None]:
-    try:
-        yield
-    except BadRow as fault:
-        raise CallError(f"returned something unusable: {fault}") from None
-
-
-def _messages_of(problem: Prompt) -> list[Message]:
-    prompt = copy.deepcopy(problem.prompt)
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
-def _parse_step(result: Any, reply: Message) -> EnvStep:
-    try:
-        observation, reward, done = result
-        reward = float(reward or 0)
-    except (TypeError, ValueError):
-        raise BadRow(f"step must return (observation, reward, done), not {result!r:.60}") from None
-    if not math.isfinite(reward):
-        raise BadRow(f"the reward is {reward}")
-    if done:
-        return EnvStep([], (), {"environment": reward}, True)
-    items = observation if isinstance(observation, list | tuple) else [observation]
-    if observation is None or not items:
-        raise BadRow("step gave no observation, though the episode is not done")
-    return EnvStep(_observation_messages(items, reply), (), {"environment": reward}, False)
-
-
-def _observation_messages(items: Sequence[Any], reply: Message) -> list[Message]:
-    """Return messages. A plain item answers the reply's next call, or else is a user turn."""
-    calls, messages = iter(reply.get("tool_calls", ())), []
-    for item in items:
-        if not (isinstance(item, dict) and "role" in item):
-            speaker = {"role": "user"}
-            if call := next(calls, None):
-                name = call["function"]["name"]
-                speaker = {"role": "tool", "name": name, "tool_call_id": call["id"]}
-            item = speaker | {"content": item}
-        messages.append(as_message(item, "step's observation"))
-    return messages
+    def _load_tool(self, spec: Code | McpConfig) -> McpServer | tuple[Any, FunctionSchema]:
+        if isinstance(spec, McpConfig):
+            return McpServer(spec, self._dispatcher)
+        self._codes.append(code := user_code.load(spec, "environment.tools", self._files))
+        if isinstance(code.function, type):
+            raise InputError(f"environment.tools: {code.label} is a class. Give it as the name.")
+        return code.function, FunctionSchema(code.function, code.label)

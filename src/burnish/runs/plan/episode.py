@@ -41,7 +41,7 @@ def play_episode(plan: Plan, problem: Prompt, load_weights: bool) -> TrialEpisod
     async def play() -> tuple[Trajectory, list[str]]:
         async with AsyncExitStack() as after_scoring:
             prompts = [(plan.recipe.train.seed, problem)]
-            (played,) = await generator.generate(prompts, 1, rollouts.params, after_scoring)
+            (played,) = await generator.generate(prompts, 1, rollouts.params, None, after_scoring)
             if played.failure:
                 return played, []
             return played, await generator.scheduler.on_main_thread(

@@ -1,7 +1,7 @@
 """Settle a recipe's lengths of sequences and responses, within the model's context."""
 
 from burnish.config import Recipe
-from burnish.config.environment import EnvironmentConfig
+from burnish.config.environment import DEFAULT_TURNS, EnvironmentConfig
 from burnish.config.methods import RlConfig
 from burnish.config.overrides import with_settings
 from burnish.config.schema import DEFAULT_NEW_TOKENS
@@ -53,7 +53,8 @@ def _response_lengths(recipe: Recipe, method: RlConfig, length: int) -> dict[str
 
 def _episode_tokens(environment: EnvironmentConfig, turn_tokens: int, length: int) -> int:
     if environment.max_tokens == "auto":
-        return max(turn_tokens, min(environment.max_turns * turn_tokens, length // 2))
+        turns = environment.max_turns or DEFAULT_TURNS
+        return max(turn_tokens, min(turns * turn_tokens, length // 2))
     if environment.max_tokens >= length:
         raise InputError(
             f"environment.max_tokens: {environment.max_tokens} leaves no room for a prompt in "

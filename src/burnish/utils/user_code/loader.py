@@ -19,6 +19,9 @@ from burnish.utils.user_code.imports import is_library
 
 MODULE_PREFIX = "burnish_user_"
 
+LoadedFiles = dict[Path, tuple[ModuleType, str]]
+"""Each file's module and fingerprint."""
+
 _loaded_as: dict[str, str] = {}
 """The fingerprint that a callable had when it was loaded, by the one that it had after use."""
 
@@ -50,8 +53,11 @@ def is_file_spec(spec: str) -> bool:
     return path.endswith(".py") and bool(name)
 
 
-def load(spec: str | Callable[..., Any], key: str) -> UserCode:
-    """Load `file.py:name`, or wrap a callable given from Python. `key` is its recipe key."""
+def load(spec: str | Callable[..., Any], key: str, files: LoadedFiles | None = None) -> UserCode:
+    """Load `file.py:name`, or wrap a callable given from Python. `key` is its recipe key.
+
+    A file that is in `files` is not run again, so that its functions share its globals.
+    """
     imports.forget_if_edited()
     if not isinstance(spec, str):
         name, fingerprint = function_name(spec), fingerprints.of_callable(spec)
@@ -59,7 +65,8 @@ def load(spec: str | Callable[..., Any], key: str) -> UserCode:
     if not is_file_spec(spec):
         raise InputError(f"{key}: {spec!r} names no code. Write it as file.py:name.")
     file, _, name = spec.rpartition(":")
-    module, fingerprint = _run_file(file, key)
+    files, path = {} if files is None else files, Path(file).expanduser().resolve()
+    module, fingerprint = files[path] = files.get(path) or _run_file(path, file, key)
     found = {name: value for name, value in vars(module).items() if callable(value)}
     if name not in found:
         hint = did_you_mean(name, found) if found else "It defines none."
@@ -80,8 +87,7 @@ def temporary_imports() -> Iterator[None]:
         imports.forget()
 
 
-def _run_file(file: str, key: str) -> tuple[ModuleType, str]:
-    path = Path(file).expanduser().resolve()
+def _run_file(path: Path, file: str, key: str) -> tuple[ModuleType, str]:
     if not path.is_file():
         raise InputError(f"{key}: there is no file {file}. Paths start from {Path.cwd()}.")
     identity = bytes(path) + imports.read_source(str(path))
