@@ -21,6 +21,9 @@ def serve(
     model: Annotated[Many, _option("NAME=MODEL", "A Hub id or folder that jobs may train.")] = None,
     dataset: Annotated[Many, _option("NAME=DATA", "Data for jobs, written as in a recipe.")] = None,
     reward: Annotated[Many, _option("NAME=REWARD", "A reward, written as in a recipe.")] = None,
+    environment: Annotated[Many, _option("NAME=CLASS", "An environment, as in a recipe.")] = None,
+    tool: Annotated[Many, _option("NAME=TOOL", "A function or MCP server, as in a recipe.")] = None,
+    agent: Annotated[Many, _option("NAME=AGENT", "An agent, written as in a recipe.")] = None,
     port: Annotated[int | None, _option("N", "Default: 8000. 0 takes a free one.")] = None,
     host: Annotated[str | None, _option("ADDRESS", "Default: 127.0.0.1. Others need keys.")] = None,
     keys: Annotated[
@@ -45,9 +48,11 @@ def serve(
 ) -> None:
     """Run the job server, with NeMo Customizer's API, Llama Stack's, its own, and a web page."""
     with handle_errors("Stopped. Jobs resume from their last checkpoints at the next start."):
-        settings = given_options(context, "dir", "model", "dataset", "reward", "allowed_host")
+        offered = {"dataset": dataset, "reward": reward, "environment": environment}
+        offered |= {"tool": tool, "agent": agent}
+        settings = given_options(context, "dir", "model", "allowed_host", *offered)
         settings |= {"allowed_hosts": allowed_host} if allowed_host else {}
-        settings |= {"datasets": _named(dataset, "dataset"), "rewards": _named(reward, "reward")}
+        settings |= {f"{option}s": _named(entries, option) for option, entries in offered.items()}
         burnish.serve(dir, _named(model, "model"), **settings)
 
 

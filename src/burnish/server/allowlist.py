@@ -13,11 +13,12 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import ByteSize
 
+from burnish.config.agent import AgentConfig
 from burnish.config.catalog import bundled_paths
 from burnish.config.data import SourceConfig
-from burnish.config.environment import EnvironmentConfig
+from burnish.config.environment import CALCULATOR, EnvironmentConfig
 from burnish.config.error_messages import suggest_key
-from burnish.config.fields import BaseConfig, sections_in
+from burnish.config.fields import BaseConfig, as_list, sections_in
 from burnish.config.markers import ServerRule, find_marker
 from burnish.config.methods import METHODS
 from burnish.config.recipe import Recipe
@@ -109,7 +110,8 @@ class _Resolver:
             return lookups[rule.lookup](value, key) if rule.lookup in lookups else value
         items = {SourceConfig: self._source, RewardConfig: self._reward, TaskConfig: self._named}
         if rule not in items:
-            return (self._named if rule is EnvironmentConfig else self.section)(value, key)
+            sections = {EnvironmentConfig: self._environment, AgentConfig: self._agent}
+            return sections.get(rule, self.section)(value, key)
         if isinstance(value, list):
             return [items[rule](item, key) for item in value]
         return items[rule](value, key)
@@ -169,6 +171,39 @@ class _Resolver:
             raise InputError(f"{key}: this server has no reward {name!r:.200}. {hint}")
         return {"source": name, **settings}
 
+    def _environment(self, value: Any, key: str) -> dict[str, Any]:
+        given = dict(value) if isinstance(value, Mapping) else {"name": value}
+        name, names, server = (
+            given.pop("name", None),
+            given.pop("tools", None),
+            self.registry.settings,
+        )
+        tools = [_registered(server.tools, "tool", tool, f"{key}.tools") for tool in as_list(names)]
+        known = {CALCULATOR: CALCULATOR} | server.environments
+        item = {} if name is None else _registered(known, "environment", name, key)
+        if item == CALCULATOR and not tools:
+            return {"name": CALCULATOR} | self.section(given, key)
+        section = {"name": item} if isinstance(item, str) else item
+        section = self._with_limits(section, given, key, ("max_turns", "max_tokens"))
+        return section | ({"tools": [*as_list(section.get("tools")), *tools]} if tools else {})
+
+    def _agent(self, value: Any, key: str) -> dict[str, Any]:
+        given = dict(value) if isinstance(value, Mapping) else {"run": value}
+        name = given.pop("run", None)
+        self.section(given, key)  # A command is refused for what it is.
+        item = _registered(self.registry.settings.agents, "agent", name, key)
+        section = {"run": item} if isinstance(item, str) else item
+        return self._with_limits(section, given, key, ("max_calls", "max_tokens"))
+
+    def _with_limits(
+        self, registered: Mapping[str, Any], given: Any, key: str, limits: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """A request may set those limits of an episode that the operator has left open."""
+        settings = self.section(given, key)
+        if fixed := settings.keys() - ({*limits} - registered.keys()):
+            raise InputError(f"{key}.{min(fixed)}: the server's operator sets this.")
+        return {**registered, **settings}
+
     def _task(self, name: Any, key: str) -> Any:
         is_word = isinstance(name, str) and re.fullmatch(r"[\w-]+", name)
         if name not in ALLOWED_TASKS and (not is_word or name in bundled_paths("task")):
@@ -178,6 +213,13 @@ class _Resolver:
                 "downloads its data."
             )
         return name
+
+
+def _registered(known: Mapping[str, Any], kind: str, name: Any, key: str) -> Any:
+    if not isinstance(name, str) or name not in known:
+        hint = did_you_mean(str(name)[:200], known) if known else "Its operator registers them."
+        raise InputError(f"{key}: this server has no {kind} {name!r:.200}. {hint}")
+    return known[name]
 
 
 RULES = dict(_declared_rules(Recipe))

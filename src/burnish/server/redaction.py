@@ -28,6 +28,9 @@ class Redactor:
         for reward in settings.rewards.values():
             source = str(_location(reward, "source")).removeprefix("model:")
             folders += map(os.path.dirname, _local_paths(source.partition(":")[0]))
+        for word in _words([settings.environments, settings.tools, settings.agents]):
+            files = filter(os.path.isfile, _local_paths(word.partition(":")[0]))
+            folders += map(os.path.dirname, files)
         self._names = {f"{folder}/": "" for folder in folders if str(folder or "").strip("/")}
         for name, given in [*settings.datasets.items(), *settings.models.items()]:
             if paths := [*_local_paths(location := _location(given, "path"))]:
@@ -80,6 +83,14 @@ def _location(registered: Any, key: str) -> Any:
     with suppress(InputError):  # A variable that is not set fails the job that needs it.
         return expand_env_vars(registered[key] if isinstance(registered, Mapping) else registered)
     return None
+
+
+def _words(registered: Any) -> Iterator[str]:
+    if isinstance(registered, list | dict):
+        for item in registered.values() if isinstance(registered, dict) else registered:
+            yield from _words(item)
+    elif isinstance(registered, str):
+        yield str(_location(registered, ""))
 
 
 def _local_paths(location: Any) -> Iterator[str]:

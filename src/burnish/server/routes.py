@@ -15,6 +15,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import Field, ValidationError
 from starlette.responses import Response, StreamingResponse
 
+from burnish.config.environment import CALCULATOR
 from burnish.config.error_messages import explain_errors
 from burnish.config.fields import BaseConfig, Positive
 from burnish.config.methods import METHODS
@@ -81,6 +82,9 @@ def registry(service: ServiceDep) -> Response:
         "models": [*settings.models],
         "datasets": [*dict.fromkeys([*settings.datasets, *service.datasets.all(), *ALLOWED_TASKS])],
         "rewards": [*dict.fromkeys([*settings.rewards, *ALLOWED_GRADERS])],
+        "environments": [*dict.fromkeys([*settings.environments, CALCULATOR])],
+        "tools": [*settings.tools],
+        "agents": [*settings.agents],
         "limits": settings.model_dump(include=_LIMITS) | {"quota": quota},
     }
     return Json(body)

@@ -6,13 +6,16 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, Field, JsonValue, field_validator, model_validator
+from pydantic import ByteSize, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
+from burnish.config.agent import AgentConfig
 from burnish.config.data import SourceConfig
+from burnish.config.environment import CALCULATOR, EnvironmentConfig
 from burnish.config.fields import BaseConfig, Count, Location, Natural, OneOrMore, Positive, Text
 from burnish.config.loader import ConfigT, validate
 from burnish.config.rewards import RewardConfig
 from burnish.utils.errors import InputError
+from burnish.utils.user_code.loader import is_file_spec
 
 KEYS_VARIABLE = "BURNISH_API_KEYS"
 SNAPSHOTS = "snapshots"
@@ -31,6 +34,12 @@ class ServerSettings(BaseConfig):
     """Data that requests may name besides uploads, each in the form of a recipe's data.train."""
     rewards: dict[str, Text | dict[str, JsonValue]] = Field(default_factory=dict)
     """Rewards that requests may name besides the plain graders, each as in a recipe."""
+    environments: dict[str, Text | dict[str, JsonValue]] = Field(default_factory=dict)
+    """Environments that requests may name besides the calculator, each as in a recipe."""
+    tools: dict[str, Text | dict[str, JsonValue]] = Field(default_factory=dict)
+    """Functions and MCP servers that requests may name, each as in environment.tools."""
+    agents: dict[str, Text | dict[str, JsonValue]] = Field(default_factory=dict)
+    """Agents that requests may name, each as in a recipe."""
     host: Text = "127.0.0.1"
     port: Annotated[Natural, Field(le=65535)] = 8000
     keys: dict[str, str] = Field(default_factory=dict, repr=False)
@@ -66,7 +75,7 @@ class ServerSettings(BaseConfig):
     def _absolute(cls, folder: Path) -> Path:
         return folder.expanduser().resolve()
 
-    @field_validator("models", "datasets", "rewards", "keys")
+    @field_validator("models", "datasets", "rewards", "environments", "tools", "agents", "keys")
     @classmethod
     def _plain_names(cls, named: dict[str, Any]) -> dict[str, Any]:
         if not all(map(_NAME.fullmatch, named)):  # It is not quoted, since it may be a key.
@@ -107,6 +116,19 @@ class ServerSettings(BaseConfig):
                 )
         return rewards
 
+    @field_validator("environments", "tools", "agents")
+    @classmethod
+    def _code_exists(cls, named: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        for name, given in named.items():
+            for spec in code_of(str(info.field_name), given, name):
+                if spec == CALCULATOR or "${env." in spec:
+                    continue
+                if not is_file_spec(spec):
+                    raise ValueError(f"{name}: {spec!r} names no code. Write it as file.py:name")
+                if not os.path.isfile(file := os.path.expanduser(spec.rpartition(":")[0])):
+                    raise ValueError(f"{name}: there is no file {file}")
+        return named
+
     @field_validator("keys")
     @classmethod
     def _hard_to_guess(cls, keys: dict[str, str]) -> dict[str, str]:
@@ -126,6 +148,14 @@ class ServerSettings(BaseConfig):
                 f"Give --keys FILE, or set {KEYS_VARIABLE}=NAME=KEY"
             )
         return self
+
+
+def code_of(kind: str, given: Any, name: str) -> list[str]:
+    """Check one of the `environments`, `tools` or `agents`, and return its Python code."""
+    if kind == "agents":
+        return [str(run)] if (run := _validate(AgentConfig, given, name).run) else []
+    section = {"tools": [given]} if kind == "tools" else given
+    return [*map(str, _validate(EnvironmentConfig, section, name).code)]
 
 
 def _validate(section: type[ConfigT], given: Any, name: str) -> ConfigT:
