@@ -124,7 +124,8 @@ class RolloutGenerator:
 
     def scores(self, rollout: Rollout) -> Tensor:
         """Return rewards plus length penalties, as [groups, samples]. NaN marks the unscored."""
-        penalties = self.length_penalties(rollout)
+        # A constraint may have forced all of an episode's tokens, so that none can take its reward.
+        penalties = self.length_penalties(rollout).masked_fill(rollout.lengths == 0, math.nan)
         if self.method.learns_from_rewards(self.recipe):
             return _rewards(rollout.groups) + penalties
         failed = rollout.table(lambda trajectory: trajectory.finish_reason == "failure")
