@@ -240,6 +240,9 @@ class StandInEngine(ThreadingHTTPServer):
     def _draw(self, logits, asked, uniform):
         """A setting that is not sent takes a checkpoint's default, which here is top_k=1."""
         tempered = kept = logits / (asked["temperature"] or 1)
+        if allowed := asked.get("allowed_token_ids"):
+            kept = torch.full_like(logits, -torch.inf)
+            kept[allowed] = tempered[allowed]
         if (top_k := asked.get("top_k", 1)) > 0:
             kept = transformers.TopKLogitsWarper(top_k)(None, kept[None])[0]
         if asked["top_p"] < 1:

@@ -98,6 +98,14 @@ def test_a_strict_tool_need_not_be_called_but_a_broken_call_is_mended(server):
     assert arguments(episode.chat(**asked).choices[0]) == [{"size": "small"}]
 
 
+def test_a_stray_opening_of_a_call_does_not_keep_the_text_before_it(server):
+    episode = server.episode("so " * 55 + "<tool_call>\nno" + END)
+    asked = {"tools": [tool(strict=True)]}
+    assert arguments(episode.chat(**asked, tool_choice=NAMED).choices[0])[0] in SIZES
+    (choice,) = episode.chat(**asked, response_format=FORMAT).choices
+    assert json.loads(choice.message.content) in SIZES
+
+
 def test_without_parallel_calls_the_reply_ends_after_its_first(server):
     episode = server.episode(f"{CALL % 'small'}\n{CALL % 'medium'}{END}")
     assert arguments(episode.chat(tools=[tool()], tool_choice="required").choices[0]) == SIZES
@@ -141,8 +149,12 @@ def test_a_model_that_is_uniform_picks_uniformly_among_what_is_allowed(server):
 
 
 _LEAVES = st.sampled_from(
-    [{"type": "boolean"}, {"enum": ["é", "a b", 7]}, {"type": "string", "maxLength": 3}]
-    + [{"type": "integer", "minimum": -5, "maximum": 99}]
+    [
+        {"type": "boolean"},
+        {"enum": ["é", "a b", 7]},
+        {"type": "string", "maxLength": 3},
+        {"type": "integer", "minimum": -5, "maximum": 99},
+    ]
 )
 _SCHEMAS = st.recursive(
     _LEAVES,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -56,6 +57,11 @@ class RemoteSession(Session):
         self._unfinished.discard(future)
         sent.cancel()  # It closes the connections, at which the servers drop the requests.
 
+    def _finished(self, request: Request, response: Response) -> Response:
+        if request.allowed:  # A server may report a log-probability among the allowed tokens alone.
+            response = replace(response, forced=tuple(range(len(response.tokens))))
+        return self._checked(request, response)
+
     def _finish(self, job: Job, sent: Future[list[list[Response]] | CallFailure]) -> None:
         if sent.cancelled():
             job.future.cancel()
@@ -65,7 +71,7 @@ class RemoteSession(Session):
             responses = chain.from_iterable(shards)
             job.finish(
                 [
-                    [self._checked(request, r) for r in islice(responses, len(request.seeds))]
+                    [self._finished(request, r) for r in islice(responses, len(request.seeds))]
                     for request in job.requests
                 ]
             )

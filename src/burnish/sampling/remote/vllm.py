@@ -13,6 +13,7 @@ from burnish.sampling.remote import client
 from burnish.utils.calls import CallError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MAX_ALLOWED = 1024  # More would crash its worker. The lowest ids are the commonest tokens.
 _LOWEST_TEMPERATURE = 0.01
 # Latent attention decodes from a copy of the first one's weight. The others are an indexer's, and
 # are fused under a name that no adapter can have.
@@ -118,18 +119,21 @@ class VllmClient(client.EngineClient):
         weights: client.WeightSnapshot,
     ) -> tuple[list[int], list[float], Routing | None]:
         model = weights.label if weights.is_adapter else model
-        settings = {
-            "seed": request.seed,
-            "max_tokens": request.limit,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "top_k": params.top_k or 0,
-            "min_p": 0.0,
-            "repetition_penalty": params.repetition_penalty,
-            "stop_token_ids": sorted(params.stop_ids),
-            "ignore_eos": True,  # Only `stop_token_ids` may end a response.
-            "logprobs": 0,
-        } | ({"allowed_token_ids": request.allowed} if request.allowed else {})
+        settings = (
+            {
+                "seed": request.seed,
+                "max_tokens": request.limit,
+                "temperature": params.temperature,
+                "top_p": params.top_p,
+                "top_k": params.top_k or 0,
+                "min_p": 0.0,
+                "repetition_penalty": params.repetition_penalty,
+                "stop_token_ids": sorted(params.stop_ids),
+                "ignore_eos": True,  # Only `stop_token_ids` may end a response.
+                "logprobs": 0,
+            }
+            | ({"allowed_token_ids": request.allowed[:_MAX_ALLOWED]} if request.allowed else {})
+        )
         if request.with_images:
             choice = await self._with_images(request.with_images, request.prompt, model, settings)
             logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]

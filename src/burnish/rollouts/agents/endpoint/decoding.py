@@ -107,24 +107,28 @@ class Decoder:
 
     async def _constrain(self, constraint: Constraint) -> ParsedReply | None:
         """Hold the reply to its terms. Return it only if the model's parser cannot read it."""
-        if not (self._prompt.tools or constraint.answer_schema is not None):
+        tools, has_format = self._prompt.tools, constraint.answer_schema is not None
+        if not (tools or has_format):
             return None
-        draft, tools = self._draft, self._prompt.tools
         free = self._parser.parse(self._prompt_end, self._text(), tools)
         calls = [call["function"] for call in free.message.get("tool_calls", ())]
         is_broken = bool(tools) and free.has_malformed_call
+        opening = constraint.form.around_arguments()[0]
+        if is_broken and not calls and (constraint.requires_call or has_format):
+            # A stray opening does not excuse the text before it, which could leave no room.
+            is_broken, opening = self._start(opening)[0] == self._start()[0], ""
         if constraint.requires_call or calls or (is_broken and constraint.is_strict):
-            is_met = constraint.is_met_by(calls) and len(calls) <= (
-                constraint.max_calls or len(calls)
+            is_met = constraint.is_met_by(calls) and len(calls[: constraint.max_calls]) == len(
+                calls
             )
-            is_met &= not (is_broken and constraint.is_strict and draft.has_stop_token)
+            is_met &= not (is_broken and constraint.is_strict and self._draft.has_stop_token)
             if is_met and not constraint.requires_call:
                 return None  # Nothing was asked of it that it did not choose.
-            start, lead = self._start(constraint.form.around_arguments()[0])
+            start, lead = self._start(opening)
             await self._follow(constraint, constraint.matcher_for_calls(lead), start, is_met)
             if not is_met and constraint.form is not self._parser.calls:
                 return self._with_calls_in_json(constraint, start)
-        elif constraint.answer_schema is not None:
+        elif has_format:
             (start, lead), is_met = self._start(), constraint.allows_answer(free.content)
             await self._follow(constraint, constraint.matcher_for_answer(lead), start, is_met)
         return None
@@ -183,7 +187,7 @@ class Decoder:
                 else:
                     await draft.draw(1, tuple(allowed.tolist()))
             if is_forced:
-                draft.forced.append(position)
+                draft.forced.add(position)
             if draft.tokens[position] in stop_ids:
                 return
             matcher.consume_token(draft.tokens[position])

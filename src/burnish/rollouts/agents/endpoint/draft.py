@@ -17,7 +17,7 @@ class Draft:
     ) -> None:
         self._recorder, self._prompt, self._seed, self.limit = recorder, prompt, seed, limit
         self.tokens: list[int] = []
-        self.forced: list[int] = []
+        self.forced: set[int] = set()
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self._entropies: list[float | None] = []
@@ -40,6 +40,7 @@ class Draft:
         prompt = self._prompt
         request = Request((*prompt.tokens, *self.tokens), (seed,), prompt.images, allowed)
         part = await self._recorder.sample(request, min(count, self.limit - len(self.tokens)))
+        self.forced |= {len(self.tokens) + position for position in part.forced}
         self.tokens += part.tokens
         self._logprobs += part.logprobs
         self._versions += part.weight_versions
@@ -76,5 +77,5 @@ class Draft:
             entropy=sum(entropies) if len(entropies) == len(self.tokens) else None,
             routing=self._routing,
             later_versions=tuple((at, new) for at, (old, new) in changes if new != old),
-            forced=tuple(self.forced),
+            forced=tuple(sorted(self.forced)),
         )
