@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import llguidance.hf
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from burnish.chat_api.errors import ChatError
@@ -135,7 +135,7 @@ class Constraint:
         if stop_ids not in known:
             size = max(self._encoder.vocabulary, len(tokenizer))
             try:
-                known[stop_ids] = llguidance.hf.from_tokenizer(tokenizer, size, sorted(stop_ids))
+                known[stop_ids] = _read_vocabulary(tokenizer, size, sorted(stop_ids))
             except ValueError as error:
                 raise self._failure(first_line(error)) from None
         return known[stop_ids]
@@ -143,6 +143,25 @@ class Constraint:
     def _failure(self, cause: str) -> ChatError:
         what, param = ("call", "tools") if self._functions else ("answer", "response_format")
         return ChatError(f"{self._name} cannot be held to a valid {what}: {cause}.", param)
+
+
+class _Spellings:
+    """The vocabulary of a tokenizer whose text is just its tokens in a row, for llguidance."""
+
+    def __init__(self, tokenizer: Any, eos: int) -> None:
+        self._tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, eos, None
+        self.tokens = [tokenizer.decode([token]).encode() for token in range(len(tokenizer))]
+        self.special_token_ids = [*tokenizer.added_tokens_decoder]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _read_vocabulary(tokenizer: Any, size: int, stop_ids: list[int]) -> LLTokenizer:
+    """llguidance itself reads only tokenizers that work in bytes."""
+    if stop_ids and type(tokenizer.backend_tokenizer.decoder).__name__ == "Fuse":
+        return LLTokenizer(TokenizerWrapper(_Spellings(tokenizer, stop_ids[0])), size, stop_ids)
+    return llguidance.hf.from_tokenizer(tokenizer, size, stop_ids)
 
 
 def _answer_schema(answer_format: ResponseFormat) -> JsonObject | None:

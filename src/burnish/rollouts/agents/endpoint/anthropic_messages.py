@@ -229,7 +229,10 @@ def _events(message: JsonObject) -> Iterator[JsonObject]:
         {key: message[key] for key in ("stop_reason", "stop_sequence")},
         message["usage"],
     )
-    empty = dict.fromkeys(ending) | {"content": [], "usage": usage | {"output_tokens": 0}}
+    empty: JsonObject = dict.fromkeys(ending) | {
+        "content": [],
+        "usage": usage | {"output_tokens": 0},
+    }
     yield {"type": "message_start", "message": message | empty}
     for index, block in enumerate(message["content"]):
         if (kind := block["type"]) == "tool_use":
