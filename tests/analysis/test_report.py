@@ -143,7 +143,7 @@ def test_every_reward_and_logged_metric_has_a_curve(old):
     charts = Page(burnish.report("old/run", weights=False)).values("alt")
     assert [title.removeprefix("Chart: ") for title in charts[1:-1]] == [
         *("Reward", "reward_sql", "reward_sql_failures", "Turns per episode"),
-        *("Tool errors per episode", "Episodes whose agent failed", "test_pass_rate", MARKUP),
+        *("Tool errors", "Episodes whose agent failed", "test_pass_rate", MARKUP),
         *("seconds_in_tools", "Learning rate"),
     ]
     failures = band(read_inputs([old / "run"]).runs, "reward_sql_failures", 1)

@@ -29,11 +29,11 @@ def chromium(timeout):
         yield playwright.chromium.launch(executable_path=program, args=QUIET, timeout=timeout)
 
 
-def exchange(sql, result, thinking="The orders table should have it."):
-    call = {"id": "a", "type": "function", "function": {"name": "query", "arguments": {"sql": sql}}}
+def exchange(sql, result, thinking="The orders table should have it.", id="a"):
+    call = {"id": id, "type": "function", "function": {"name": "query", "arguments": {"sql": sql}}}
     return [
         {"role": "assistant", "content": "", "thinking": thinking, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": result},
+        {"role": "tool", "tool_call_id": id, "content": result},
     ]
 
 

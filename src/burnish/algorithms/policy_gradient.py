@@ -206,7 +206,7 @@ class PolicyGradient(OnlineAlgorithm[RlConfigT]):
         lengths, advantages = rollout.lengths, batch["advantage"]
         sums = advantages.new_zeros(lengths.numel()).index_add(0, experience.episode, advantages)
         means = sums.view_as(lengths) / lengths.clamp(min=1)
-        samples = sample_records(rollout, self.rollouts.length_penalties(rollout), means)
+        samples = sample_records(rollout, self.rollouts, means)
         return StepResult(with_logged(metrics, logged), rollout.rows, list(samples))
 
 

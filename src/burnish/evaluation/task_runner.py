@@ -17,6 +17,7 @@ from burnish.evaluation.results import CORPUS_BLEU, RESPONSES_FILE, TaskResult
 from burnish.evaluation.tasks import EvalTask
 from burnish.rewards import RewardContext
 from burnish.rewards.base import TIME_LIMIT
+from burnish.rollouts.metrics import conversation_fields
 from burnish.rollouts.trajectory import Trajectory
 from burnish.sampling import SamplingParams, Session
 from burnish.storage.jsonl import JsonlFile
@@ -145,8 +146,7 @@ class TaskRunner:
             "tokens": len(trajectory.tokens),
             "stop_reason": trajectory.finish_reason,
             "unscored": "failed" if failed else score.gap,
-            **({"messages": list(trajectory.messages)} if trajectory.messages else {}),
-            **({"failure": trajectory.failure} if trajectory.failure else {}),
+            **conversation_fields(trajectory),
             **({"logged": trajectory.extras} if trajectory.extras else {}),
         }
 

@@ -31,5 +31,10 @@ def with_repeats(records: Iterable[Record]) -> Iterator[Record]:
         yield before
 
 
+def as_chat(prompt: Any) -> Any:
+    """Return the opening of a record that has none of its own."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def is_tool_error(message: Mapping[str, Any]) -> bool:
     return message.get("role") == "tool" and bool(_ERROR.match(str(message.get("content"))))

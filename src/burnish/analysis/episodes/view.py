@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from burnish.storage.samples import Record, is_tool_error
+from burnish.storage.samples import Record, as_chat, is_tool_error
 from burnish.templates.reasoning import DEFAULT_TAGS
 from burnish.utils.console import escape_control
 
@@ -92,9 +92,7 @@ def _messages(value: Any) -> list[Record]:
 
 
 def _opening(record: Record) -> list[Record]:
-    prompt = record.get("prompt")
-    asked = [{"role": "user", "content": prompt}] if prompt and isinstance(prompt, str) else prompt
-    return _messages(record.get("opening")) or _messages(asked)
+    return _messages(record.get("opening")) or _messages(as_chat(record.get("prompt") or None))
 
 
 def _single_reply(record: Record) -> list[Record]:

@@ -16,7 +16,7 @@ LENGTH_TITLES = {"response_length": "Mean length in training", "truncated_share"
 _EPISODE_TITLES = {
     "turns": "Turns per episode",
     "tool_calls": "Tool calls per episode",
-    "tool_errors": "Tool errors per episode",
+    "tool_errors": "Tool errors",
     "out_of_turns_share": "Out of turns",
     "environment_failures": "Episodes whose environment failed",
     "agent_failures": "Episodes whose agent failed",
@@ -37,7 +37,7 @@ _UPDATE_TITLES = {
 # Every other metric is drawn, since a reward, an environment or an agent may have logged it.
 _NOT_DRAWN = re.compile(
     r"(best_)?step|seconds(_(sampling|rewards|reference|teacher|critic|update))?|(sampled_)?tokens"
-    r"|skipped|truncated|tied_groups|stale_updates|kl_coef|critic_lr|loss_scale"
+    r"|skipped|truncated|tied_groups|(mean_)?stale_updates|kl_coef|critic_lr|loss_scale"
 )
 _COUNTED_IF_ANY = ("_failures", "_timeouts")
 _HELD_OUT_BOUND = re.compile(r"(eval_|test_).*_low")

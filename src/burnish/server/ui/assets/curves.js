@@ -8,7 +8,7 @@ const EPISODES = ["turns", "tool_calls", "tool_errors", "environment_failures", 
 const UPDATES = ["loss", "accuracy", "response_length", "entropy", "kl", "grad_norm", "lr"];
 const DETAILS = new RegExp(
   "^(seconds(_(sampling|rewards|reference|teacher|critic|update))?|(sampled_)?tokens|skipped" +
-    "|truncated|tied_groups|stale_updates|sampler_gap|kl_coef|critic_lr|loss_scale)$",
+    "|truncated|tied_groups|(mean_)?stale_updates|sampler_gap|kl_coef|critic_lr|loss_scale)$",
 );
 const COUNTED_IF_ANY = /_(failures|timeouts)$/;
 const NOT_CURVES = /^(step|best_step|eval_.*_(low|high))$/;
