@@ -10,6 +10,7 @@ from burnish.utils.errors import TrainingError as TrainingError
 from burnish.utils.imports import fast_imports
 
 if TYPE_CHECKING:  # To type checkers, `as` marks a name as exported.
+    from burnish.analysis.replay.api import replay as replay
     from burnish.analysis.reports.api import report as report
     from burnish.analysis.studies import StudyResult as StudyResult
     from burnish.analysis.studies import study as study
@@ -42,6 +43,7 @@ if TYPE_CHECKING:  # To type checkers, `as` marks a name as exported.
     from burnish.trainer import Trainer as Trainer
 
 _HOMES = {
+    "analysis.replay.api": ("replay",),
     "analysis.reports.api": ("report",),
     "analysis.studies": ("StudyResult", "study"),
     "analysis.weights": ("WeightDiff", "diff"),

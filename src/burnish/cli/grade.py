@@ -1,6 +1,7 @@
 """`burnish grade`."""
 
 import json
+import re
 import shutil
 import sys
 from collections import Counter
@@ -9,39 +10,93 @@ from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 import burnish
-from burnish.cli.common import handle_errors
+from burnish.cli.common import TrustRemoteCode, handle_errors
 from burnish.config.serialization import parse_yaml
 from burnish.utils.console import ConsoleLogHandler, escape_control, pluralize
 
 
 def grade(
-    file: Annotated[str, typer.Argument(help="Rows with a response and an answer; - for stdin.")],
+    file: Annotated[
+        str,
+        typer.Argument(help="Rows with a response and an answer, - for stdin, or a run's folder."),
+    ],
     settings: Annotated[
         list[str] | None,
         typer.Argument(metavar="KEY=VALUE", help="The grader's settings, like time_limit=5."),
     ] = None,
     grader: Annotated[
-        str, typer.Option(help="math, exact, choice, tool_call, code, judge or any other reward.")
-    ] = "math",
+        str | None,
+        typer.Option(
+            help="math, exact, choice, tool_call, code, judge or any other reward. "
+            "Default: math, or a run's own rewards."
+        ),
+    ] = None,
     response_column: Annotated[str | None, typer.Option(help="Default: response.")] = None,
     answer_column: Annotated[str | None, typer.Option(help="Default: answer.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="N|N-M", help="Replay only these steps of a run.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="A run's training rows, if they moved.")] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Grade responses: print each row as JSON, with "correct" added."""
-    with handle_errors(), ConsoleLogHandler(), _as_file(file) as path:
-        item = {**dict(map(_parse_setting, settings or ())), "source": grader}
-        rows = burnish.grade(
-            path, item, response_column=response_column, answer_column=answer_column
-        )
-    for row in rows:
-        print(json.dumps(row, default=str))
-    print(*map(escape_control, _summary(rows, grader)), sep="\n", file=sys.stderr)
-    if all(row["correct"] is None for row in rows):
+    """Grade a file's responses, or replay a run's samples and show which score differently."""
+    is_run, out = file != "-" and Path(file).expanduser().is_dir(), sys.stdout
+    columns = {"response_column": response_column, "answer_column": answer_column}
+    for_runs = {"steps": steps, "data": data, "trust_remote_code": trust_remote_code}
+    with handle_errors(), ConsoleLogHandler():
+        for name in (name for name, value in (columns if is_run else for_runs).items() if value):
+            kind = "a file" if is_run else "a run's folder"
+            raise burnish.InputError(f"--{name.replace('_', '-')} applies only to {kind}.")
+        if is_run and settings and not grader:
+            raise burnish.InputError(
+                f"{settings[0]!r}: name the reward that it sets with --grader."
+            )
+        source = grader or "math"
+        item = {**dict(map(_parse_setting, settings or ())), "source": source}
+        if is_run:
+            results = burnish.replay(
+                file,
+                item if grader else None,
+                steps=None if steps is None else _parse_steps(steps),
+                data=data,
+                trust_remote_code=trust_remote_code,
+            )
+            lines, has_scores = _print_differences(results, out)
+        else:
+            with _as_file(file) as path:
+                rows = burnish.grade(path, item, **columns)
+            for row in rows:
+                print(json.dumps(row, default=str), file=out)
+            lines, has_scores = _summary(rows, source), any(r["correct"] is not None for r in rows)
+    print(*map(escape_control, lines), sep="\n", file=sys.stderr)
+    if not has_scores:
         raise typer.Exit(1)
+
+
+def _print_differences(
+    results: Iterator[dict[str, Any]], out: TextIO
+) -> tuple[Iterator[str], bool]:
+    """Return the summary's lines, and whether any sample got a score."""
+    from burnish.analysis.replay.summary import ReplaySummary
+
+    summary, has_scores = ReplaySummary(), False
+    for result in results:
+        summary.add(result)
+        has_scores |= not {"skipped", "unscorable"} & result.keys()
+        if result["differs"]:
+            print(json.dumps(result, default=str), file=out)
+    return summary.lines(), has_scores
+
+
+def _parse_steps(written: str) -> range:
+    if not (found := re.fullmatch(r"(\d+)(?:-(\d+))?", written)):
+        raise burnish.InputError(f"--steps: write one step or a range like 10-20, not {written!r}.")
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 
 def _parse_setting(written: str) -> tuple[str, Any]:

@@ -57,7 +57,7 @@ def grade(
     None means that the row could not be scored, and `unscorable` then says why. `grader` is
     written as a recipe's reward is. One that gives partial credit also adds `score`.
     """
-    (reward,) = load_rewards([_settings(grader)], "cpu", TextDecoder())
+    (reward,) = load_rewards([grader_settings(grader)], "cpu", TextDecoder())
     with closing(reward):
         reader = _SampleReader(response_column, answer_column, isinstance(reward, AnswerGrader))
         read = [reader.read(record) for record in _records(rows, reader.names)]
@@ -183,7 +183,7 @@ def _required(row: Mapping[str, Any], names: Sequence[str], role: str) -> Any:
     return lookup(row, first_present(row, names))
 
 
-def _settings(grader: Any) -> RewardConfig:
+def grader_settings(grader: Any) -> RewardConfig:
     item = expand_env_vars(dict(grader) if isinstance(grader, Mapping) else grader)
     try:
         # As part of a recipe, so that a mistake is explained as it is there.
