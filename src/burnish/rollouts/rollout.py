@@ -113,6 +113,8 @@ class RolloutGenerator:
                 sampled += await source(rollout, len(sampled), min(needed, wanted))
             groups = _with_signal(sampled)[:wanted]
             self._report_shortfall(rollout.step, groups, sampled, wanted)
+        if forced := sum(not (t.sequences or t.failure) for t in flatten_groups(groups)):
+            rollout.context.counts["forced_episodes"] = forced
         rollout.groups, rollout.sampled, rollout.rows = groups, sampled, len(sampled)
 
     def length_penalties(self, rollout: Rollout) -> Tensor:
