@@ -52,6 +52,9 @@ def seen(completions, prompts, shelf, **_):
     with open("seen.jsonl", "a") as file:
         file.write(json.dumps([completions, prompts, shelf]) + "\\n")
     return [float(len(turns)) for turns in completions]
+
+def live(completions, environments, **_):
+    return [len(shop.tools) / 8 for shop in environments]
 """
 
 
@@ -188,7 +191,7 @@ def test_an_episodes_reward_is_given_what_it_was_given_in_training():
     first, second = rl(
         scripted_model("model", "qwen3", [(opening, written_call("qwen3").rstrip())], tools=TOOLS),
         [{"prompt": ASKED, "shelf": [1, 2]}],
-        reward=["shop.py:seen"],
+        reward=["shop.py:seen", {"source": "shop.py:live", "weight": 3}],
         environment={"name": "shop.py:Shop", "max_turns": 2},
     )
     assert (first["opening"], first["tools"]) == (opening, TOOLS)
@@ -201,3 +204,5 @@ def test_an_episodes_reward_is_given_what_it_was_given_in_training():
         (s["reward"], False) for s in (first, second)
     ]
     assert lines("run/metrics.jsonl")[0]["tool_errors"] == 2
+    result, _ = grade("run", "--grader", "shop.py:live")
+    assert result.exit_code == 2 and "reads the live environments" in result.stderr

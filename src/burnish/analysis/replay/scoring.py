@@ -124,9 +124,9 @@ class Scorer:
 
 def _can_replay(reward: Reward, rows: Sequence[Prompt]) -> bool:
     reward.check(rows)
-    if needs_them := getattr(reward, "needs_environments", False):
+    if reward.needs_environments:
         log.warning("%s reads the live environments, so it cannot be replayed.", reward.label)
-    return not needs_them
+    return not reward.needs_environments
 
 
 def _total(parts: Sequence[_Part]) -> float | None:
