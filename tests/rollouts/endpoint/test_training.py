@@ -184,6 +184,7 @@ def test_replies_that_are_forced_from_end_to_end_teach_nothing(untrained):
 
     metrics = train(untrained, solve, "sampling.max_new_tokens=8")
     assert not any(line.get("grad_norm") for line in metrics)
+    assert all(line["forced_episodes"] for line in metrics)
 
 
 def test_constraints_are_exact_with_vllm_which_may_renormalize_its_logprobs(untrained):
