@@ -41,7 +41,7 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
     yield from method.conflicts(recipe)
     recipe = recipe.model_copy(update={"eval": _for_rows(recipe.eval)})
     yield from _sampling_conflicts(recipe) if method.samples else _unused_sampling(recipe)
-    yield from trainer_conflicts(recipe.model, recipe.optimizer, recipe.precision)
+    yield from trainer_conflicts(recipe.model, recipe.optimizer, recipe.parallel, recipe.precision)
     metrics = method.held_out_metrics
     if metrics and (best := recipe.eval.best) and not best.startswith(metrics):
         yield f"eval.best: this run has no metric {best}. {did_you_mean(best, metrics)}".rstrip(".")
@@ -55,8 +55,14 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
 
 
 def trainer_conflicts(
-    model: ModelConfig, optimizer: OptimizerConfig, precision: str
+    model: ModelConfig, optimizer: OptimizerConfig, parallel: ParallelConfig, precision: str
 ) -> Iterator[str]:
+    if optimizer.name in ("adamw8bit", "muon") and (parallel.shards_params or parallel.zero_stage):
+        yield (
+            f"optimizer.name: {optimizer.name} needs each weight whole, so its state cannot be "
+            "sharded. Use parallel.strategy=fsdp with parallel.shard=none, or use adamw, whose "
+            "state optimizer.moment_dtype=bf16 halves"
+        )
     if optimizer.rounding != "nearest" and precision != "bf16-pure":
         yield "optimizer.rounding needs precision: bf16-pure; the other modes keep fp32 weights"
     if model.quantization in ("nf4", "mxfp4") and not model.lora:

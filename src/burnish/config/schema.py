@@ -156,8 +156,8 @@ class TrainConfig(BaseConfig):
 
 
 class OptimizerConfig(BaseConfig):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """The optimizer. SGD has no momentum and so no state, and needs an explicit `lr`."""
+    name: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
+    """The optimizer. Muon takes AdamW's learning rates. SGD has no momentum, and needs an `lr`."""
     lr: NonNegative | Auto = "auto"
     """The peak learning rate. `auto` depends on the method and on LoRA; see the table below."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
@@ -185,15 +185,11 @@ class OptimizerConfig(BaseConfig):
     gradient_dtype: Literal["fp32", "bf16"] = "fp32"
     """For precision studies, bf16 rounds each update's final gradient. It saves no memory."""
 
-    @property
-    def state_bytes(self) -> int:
-        """The bytes of optimizer state for each trained parameter."""
-        return 0 if self.name == "sgd" else {"fp32": 8, "bf16": 4}[self.moment_dtype]
-
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
-        if self.name == "sgd" and (unused := self.changed("betas", "eps", "moment_dtype")):
-            raise ValueError(f"{unused[0]} is a setting of adamw, not of sgd")
+        of_adam = ("betas", "eps") if self.name == "sgd" else ()
+        if self.name != "adamw" and (unused := self.changed(*of_adam, "moment_dtype")):
+            raise ValueError(f"{unused[0]} is a setting of adamw, not of {self.name}")
         if self.name == "sgd" and self.lr == "auto":
             raise ValueError("the default learning rates are for adamw; give sgd an lr")
         if self.warmup_steps and self.warmup_ratio:

@@ -57,7 +57,7 @@ class MemoryEstimate:
     quantization: str
     image_fraction: float = 1.0  # Up to this fraction of a micro-batch may be image tokens.
     sharding: ShardingPlan = ShardingPlan()
-    moment_bytes: int = 8  # The optimizer keeps these for each trained weight, besides any master.
+    moment_bytes: float = 8  # The optimizer's mean for a trained weight, besides any master.
 
     @property
     def _itemsize(self) -> int:
@@ -79,7 +79,7 @@ class MemoryEstimate:
             "runtime": RUNTIME_BYTES[self.hardware.device.type],
             "weights": self.weights + self._feature_cache_bytes,
             "gradients": 4 * self.shape.trainable,
-            "optimizer": (self.moment_bytes + masters) * self.shape.trainable,
+            "optimizer": round((self.moment_bytes + masters) * self.shape.trainable),
             "activations": int(slack * self._activation_bytes(work)),
             "cache": self._sampling_bytes(work),
             "loading": self._loading_bytes,
@@ -219,7 +219,7 @@ class MemoryEstimate:
     @property
     def saved_checkpoint(self) -> int:
         state = self.moment_bytes + 4 * self.hardware.has_master_weights
-        return self.saved_model + state * self.shape.trainable
+        return self.saved_model + round(state * self.shape.trainable)
 
     def token_bytes(self, work: Workload) -> int:
         """Return the bytes that one token saves for the backward pass."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from burnish.config.model import LoraConfig
 from burnish.models.fast_path import unsupported_reason
@@ -40,13 +40,15 @@ class TowerShape:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's sizes. The first seven count parameters."""
+    """A model's sizes. The first nine count parameters."""
 
     parameters: int
     trainable: int
     adapter: int  # This counts the low-rank factors. DoRA's magnitudes are too few to matter.
     linear: int  # This leaves out the head.
     experts: int
+    matrices: int  # These are the trained ones of `hidden_matrices`.
+    embeddings: int  # These are the trained ones of `embedding_tables`.
     largest: int  # This is the largest tensor that is not the experts'.
     expert_matrix: int  # This is one expert's larger matrix.
     head: int  # The head has this many outputs.
@@ -77,6 +79,17 @@ def trainable_meta_model(source: ModelSpec) -> Any:
     for layer in _adapted_layers(model.requires_grad_(False), source, lora) if lora else ():
         layer.requires_grad_(True)
     return model
+
+
+def embedding_tables(model: nn.Module) -> set[Tensor]:
+    return {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+
+
+def hidden_matrices(model: Any) -> set[Tensor]:
+    """Return the weights of linear layers, their adapters and experts, without the head's."""
+    head = model.get_output_embeddings() or model.score
+    linear = {m.weight for m in model.modules() if is_linear(m)}
+    return {*linear, *expert_weights(model).values()} - {*head.parameters()}
 
 
 def measure_shape(source: ModelSpec) -> ModelShape:
@@ -115,6 +128,8 @@ def measure_shape(source: ModelSpec) -> ModelShape:
         adapter=adapter,
         linear=sum(m.weight.numel() for m in model.modules() if is_linear(m) and m is not head),
         experts=sum(weight.numel() for weight in experts),
+        matrices=adapter or sum(p.numel() for p in hidden_matrices(model) - frozen),
+        embeddings=0 if adapter else sum(p.numel() for p in embedding_tables(model) - frozen),
         largest=max(p.numel() for p in model.parameters() if p.ndim < 3),
         head=1 if source.value_head else source.vocabulary,
         layers=layers,

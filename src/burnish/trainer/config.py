@@ -19,6 +19,7 @@ from burnish.models.memory import MemoryEstimate, ShardingPlan
 from burnish.models.shape import measure_shape
 from burnish.models.spec import locate_recorded
 from burnish.models.tokenizer import PromptDefaults
+from burnish.trainer.optimizer import check_optimizer, state_bytes
 from burnish.trainer.sizes import (
     MICRO_BATCH,
     MemoryPlan,
@@ -95,8 +96,9 @@ def resolve_config(
         raise InputError(f"optimizer.{unused[0]}: pass each step's lr to optim_step instead.")
     hardware = choose_hardware(options.device, options.precision)
     spec = _open(model, tokenizer, dict(model_settings))
-    if conflict := next(trainer_conflicts(spec.settings, settings, hardware.precision), None):
+    for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
+    check_optimizer(settings, hardware)
     length = _default_length(spec) if sizes.max_length == "auto" else sizes.max_length
     if length > (context := context_length(spec.config) or length):
         raise InputError(f"max_length: {length} is beyond the model's context of {context} tokens.")
@@ -125,14 +127,9 @@ def estimate_memory(
 ) -> MemoryEstimate:
     quantization = model.settings.quantization if model.settings.lora else "none"
     sharding = ShardingPlan(parallel, parallel.shard_degree(per_node))
-    return MemoryEstimate(
-        measure_shape(model),
-        hardware,
-        quantization,
-        image_fraction,
-        sharding,
-        optimizer.state_bytes,
-    )
+    shape = measure_shape(model)
+    moments = state_bytes(optimizer, shape) / shape.trainable
+    return MemoryEstimate(shape, hardware, quantization, image_fraction, sharding, moments)
 
 
 def _fastest_that_fits(

@@ -46,7 +46,8 @@ def replacing_model(folder: str | PathLike[str], model: ModelSpec) -> Iterator[P
 def read_saved_state(folder: Path, config: TrainerConfig) -> dict[str, Any]:
     """Return a checkpoint's state, once it is known to be whole and to be of this model."""
     state, model = read_state(folder), config.model
-    if has_moments(folder) != (config.optimizer.name == "adamw"):
+    optimizer = state["learner"].get("optimizer", "adamw" if has_moments(folder) else "sgd")
+    if optimizer != config.optimizer.name:
         raise InputError(
             f"{folder} was not trained with {config.optimizer.name}, as this trainer is."
         )

@@ -1,4 +1,4 @@
-"""Store Adam's moments in one file, or one for each shard. Any number of ranks can load them."""
+"""Store the optimizer's state in one file, or one for each shard, for any number of ranks."""
 
 import json
 import math

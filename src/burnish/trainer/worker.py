@@ -200,7 +200,8 @@ class Worker:
                 save_master_weights(policy, folder)
         self._save_moments(folder)
         scale = asdict(self.scaler) if self.scaler else None
-        return {"optimizer_steps": self.optimizer.steps, "loss_scale": scale}
+        name, steps = self.config.optimizer.name, self.optimizer.steps
+        return {"optimizer": name, "optimizer_steps": steps, "loss_scale": scale}
 
     def load_weights(self, checkpoint: Path) -> None:
         self.free_kv_caches()

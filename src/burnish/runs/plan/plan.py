@@ -30,6 +30,7 @@ from burnish.runs.plan.lora import with_run_targets
 from burnish.runs.tracking.dispatch import check_tracking
 from burnish.storage import check_starting_point
 from burnish.trainer import LrSchedule
+from burnish.trainer.optimizer import check_optimizer
 from burnish.trainer.parallel.checks import check_layout
 from burnish.utils.console import pluralize
 from burnish.utils.errors import InputError
@@ -92,6 +93,7 @@ def _make_plan(
     hardware = choose_hardware(
         recipe.device, precision, only_planning and bool(recipe.train.max_memory)
     )
+    check_optimizer(recipe.optimizer, hardware)
     check_tracking(recipe.tracking)
     recipe, model = _open_model(recipe, earlier)
     recorded, device = WeightedRewards.recorded_fingerprints(earlier), hardware.device.type
