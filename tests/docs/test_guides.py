@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -155,6 +156,16 @@ def test_rewards_and_environments(follow):
     follow("docs/guides/rewards.md")
     assert {"reward_math", "reward_brevity"} <= {*lines("runs/brief/metrics.jsonl")[0]}
     assert lines("runs/guess/metrics.jsonl")[0]["environment_failures"] == 0
+
+
+def test_training_an_agent(follow, monkeypatch):
+    ignored = shutil.ignore_patterns("data", "runs")
+    shutil.copytree(manual.ROOT / "examples/sql_agent", ".", ignore=ignored, dirs_exist_ok=True)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    printed = follow("docs/guides/agent.md")
+    assert "difference" in printed["burnish eval runs/rl --task held_out --against base"]
+    step = next(line for line in lines("runs/rl/metrics.jsonl") if line["step"] == 1)
+    assert step["agent_failures"] == 0 and step["turns"] >= 1 and "reward_exact" in step
 
 
 def test_scaling_out(follow):

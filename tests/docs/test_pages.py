@@ -24,6 +24,7 @@ SOME_RECIPE = burnish.bundled_file("quickstart").text
 STAND_INS = {
     "RECIPE": SOME_RECIPE,
     "recipe.yaml": SOME_RECIPE,
+    **{path.name: path.read_text() for path in manual.ROOT.glob("examples/sql_agent/*.yaml")},
     "capitals.yaml": "{data: capitals.csv, reward: exact}",
     "rates.yaml": "{recipe: quickstart, arms: {usual: null}}",
 }
