@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks import corridor
 from benchmarks.arithmetic import peak_flops, step_flops
 from benchmarks.measurement import Measurement, same_work
 from benchmarks.random_models import write_if_missing
@@ -20,6 +21,7 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+FREE_RUNNING = "Burnish, with `engine.lockstep: false`"
 
 
 def measure(
@@ -28,6 +30,8 @@ def measure(
     """Return Burnish's measurement, and its peers' by name. The first peer is the main one."""
     precision = choose_hardware("cpu").precision
     write_if_missing(workload.model, tokenizer_of=MODEL)
+    if workload.environment:
+        corridor.teach_if_missing(MODEL)
     best, with_fp32_weights = (search_trl if options.search else recorded_trl)(workload)
     # Burnish runs on both sides of its peer, so that a machine whose speed drifts favours neither.
     before = run_burnish(workload, precision)
@@ -36,8 +40,10 @@ def measure(
     else:
         peers = {f"TRL ({best})": run_trl(workload, best)}
     ours = _pooled(before, run_burnish(workload, precision))
+    if workload.environment:
+        peers[FREE_RUNNING] = run_burnish(workload, precision, "engine.lockstep=false")
     if not (options.against or options.stock):
-        peers["The same, with a tuned allocator"] = run_trl(workload, best, allocator=True)
+        peers["TRL, with a tuned allocator"] = run_trl(workload, best, allocator=True)
         if with_fp32_weights != best:
             peers[f"TRL ({with_fp32_weights})"] = run_trl(workload, with_fp32_weights)
     return ours, peers
@@ -58,13 +64,19 @@ def compare(workload: Workload, peak: float, options: argparse.Namespace) -> boo
     )
     for name, run in {"Burnish": ours, **peers}.items():
         share = step_flops(workload, run.step_tokens) / run.step_seconds / peak
+        utilization = "" if workload.environment else f"{share:.0%}"  # Its steps also wait.
         speedup = "" if run is ours else f"{run.step_seconds / ours.step_seconds:.2f}x"
         print(
             f"| {name} | {run.step_seconds:.2f} | {run.spread} | {speedup} | {run.step_tokens:.0f} "
-            f"| {run.peak_bytes / 1e9:.2f} | {share:.0%} |",
+            f"| {run.peak_bytes / 1e9:.2f} | {utilization} |",
             flush=True,
         )
-    return same_work(ours, next(iter(peers.values())))
+    name, main = next(iter(peers.items()))
+    free = peers.get(FREE_RUNNING, ours)
+    if free is not ours:
+        speedup = main.step_seconds / free.step_seconds
+        print(f"\n{FREE_RUNNING}, is {speedup:.2f} times as fast as {name}.")
+    return same_work(ours, main) and same_work(free, main)
 
 
 def compare_all(options: argparse.Namespace) -> bool:

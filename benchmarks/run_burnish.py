@@ -59,7 +59,11 @@ def recipe_of(workload: Workload, precision: str) -> dict[str, Any]:
         recipe["train"] |= {"max_length": workload.max_length}
     if workload.method == "grpo":
         recipe["method"] |= {"group_size": SAMPLES}
-        return recipe | {"reward": NeverTies(), "sampling": {"max_new_tokens": workload.new_tokens}}
+        recipe["sampling"] = {"max_new_tokens": workload.new_tokens}
+        if workload.environment:
+            environment = {"name": workload.environment, "max_tokens": workload.new_tokens}
+            return recipe | {"environment": environment}
+        return recipe | {"reward": NeverTies()}
     recipe["model"] |= {"lora": {"rank": LORA_RANK, "alpha": LORA_ALPHA}}
     return recipe
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -90,8 +91,15 @@ def _online(
         shuffle_dataset=False,
     )
     rows, reward = Dataset.from_list(workload.rows()), NeverTies()
-    trl.GRPOTrainer(workload.model, reward, config, train_dataset=rows, callbacks=[clock]).train()
-    return reward.tokens
+    build = partial(trl.GRPOTrainer, workload.model, args=config, train_dataset=rows)
+    if not workload.environment:
+        build(reward, callbacks=[clock]).train()
+        return reward.tokens
+    trainer = build(environment_factory=workload.environment, callbacks=[clock])
+    # A reward's `completion_ids` hold the tools' results too, and this metric does not.
+    lengths = trainer._metrics["train"]["completions/mean_length"]
+    trainer.train()
+    return [round(mean * workload.sequences) for mean in lengths]
 
 
 def _offline(

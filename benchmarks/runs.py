@@ -22,8 +22,9 @@ _RECORDED = {
     "addition": TrlSettings("bf16", 4, "static"),
     "gsm8k": TrlSettings("bf16", 2, "dynamic"),
     "long": TrlSettings("bf16", 2, "dynamic"),
-    "hybrid": TrlSettings("bf16", 2, "dynamic"),  # These two take `gsm8k`'s.
+    "hybrid": TrlSettings("bf16", 2, "dynamic"),  # These three take `gsm8k`'s.
     "dense": TrlSettings("bf16", 2, "dynamic"),
+    "tools": TrlSettings("bf16", 2, "dynamic"),
     "sft": TrlSettings("bf16", 1),
     "dpo": TrlSettings("bf16", 1),
 }
@@ -33,6 +34,7 @@ _MICRO_BATCHES = {
     "long": (1, 2),
     "hybrid": (4, 2, 8),
     "dense": (4, 2, 8),
+    "tools": (2, 1, 4),
     "sft": (1, 2, 4),
     "dpo": (1, 2),
 }
@@ -89,9 +91,11 @@ def _trial_seconds(workload: Workload, settings: TrlSettings) -> float:
     machine = "{name} x {threads}, {kernels}".format(**choose_hardware("cpu").describe())
     key = f"{machine}, TRL {version('trl')}, {workload.name}: {settings}"
     if key not in known:
-        trial = replace(workload, steps=int(workload.name == "addition"))  # The rest take minutes.
+        # The rest take minutes, so their warmup step is timed. That of `tools` is not a full one.
+        trial = replace(workload, steps=int(workload.name in ("addition", "tools")))
         try:
-            known[key] = min(run_trl(trial, settings).seconds)
+            seconds = run_trl(trial, settings).seconds
+            known[key] = seconds[-1] if workload.environment else min(seconds)
         except subprocess.CalledProcessError:
             print(f"TRL failed with {settings}, so that setting is left out.")
             return float("inf")

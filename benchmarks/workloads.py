@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from benchmarks import corridor
 from benchmarks.random_models import FOLDER
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,6 +35,8 @@ class Workload:
     max_length: int | None = None
     model: str = MODEL
     device: str = "cpu"
+    environment: type | None = None
+    """It also gives the reward. `new_tokens` then limits all that follows the prompt."""
 
     @property
     def sequences(self) -> int:
@@ -41,7 +45,8 @@ class Workload:
 
     def rows(self) -> list[Row]:
         rows = islice(self.source(), self.batch_size * (self.steps + 1))
-        return [{"prompt": row["prompt"]} if self.method == "grpo" else row for row in rows]
+        prompts_only = self.method == "grpo" and not self.environment
+        return [{"prompt": row["prompt"]} if prompts_only else row for row in rows]
 
 
 class NeverTies:
@@ -129,6 +134,16 @@ WORKLOADS = {
         *(
             Workload(name, "grpo", gsm8k_solutions, 4, 3, new_tokens=64, model=str(FOLDER / name))
             for name in ("hybrid", "dense")
+        ),
+        Workload(
+            "tools",
+            "grpo",
+            partial(corridor.rows, 4, SAMPLES),
+            batch_size=4,
+            steps=1,
+            new_tokens=384,
+            model=str(corridor.MODEL_FOLDER),
+            environment=corridor.Corridor,
         ),
     )
 }
