@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from burnish.models.moe.dispatch import ExpertProjection
 from burnish.models.moe.grouped import GroupedExperts, _sample_step
 from burnish.models.moe.packed import Mxfp4Weights, Nf4Weights, PackedWeights
 from tests.helpers.paged_checks import compile_launches
@@ -21,8 +22,9 @@ def interpret(folder):
         for ours, expected in zip(fast, plain, strict=True):
             assert (ours - expected).float().norm() < tolerance * expected.float().norm()
 
-    # A whole step on a GPU that lacks grouped products reads no sizes, and decodes no matrices.
-    lora = {"target_parameters": ["gate_up_proj", "down_proj"]}
+    # A whole step on a GPU that lacks grouped products reads no sizes, and decodes or copies no
+    # matrices.
+    lora = {"rank": 3, "target_parameters": ["gate_up_proj", "down_proj"]}
     policy, _ = tiny.load(folder, lora=lora, quantization="nf4")
     experts = policy.layers[0].mlp.experts
     inputs = torch.randn(3, 64), torch.tensor([[0, 2], [2, 0], [2, 0]]), torch.rand(3, 2)
@@ -33,6 +35,7 @@ def interpret(folder):
         for owner, name in (
             (PackedWeights, "matrix"),
             (PackedWeights, "stack"),
+            (ExpertProjection, "factors"),
             (torch.Tensor, "bincount"),
         ):
             patch.setattr(owner, name, fail)
@@ -51,7 +54,8 @@ def compile_for_gpus(folder):
     cases = [
         (89, 8, 2048, Nf4Weights(zeros(2, 1536, 32, 32), zeros(2, 1536, 32, dtype=half))),
         (90, 64, 2880, Mxfp4Weights(zeros(2, 2880, 90, 16), zeros(2, 2880, 90))),
-        (80, 8, 8, zeros(2, 1536, 8, dtype=half)),
+        (80, 8, 2048, zeros(2, 1, 2048, dtype=half)),
+        (90, 8, 2, zeros(1536, 2, 2, dtype=half).permute(2, 0, 1)),
     ]
     for capability, rows, inputs, weights in cases:
         with compile_launches(capability) as built:

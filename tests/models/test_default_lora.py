@@ -17,6 +17,7 @@ from burnish.models import load_frozen, open_trained
 from burnish.models.hf_config import model_class
 from burnish.models.moe.grouped import GroupedExperts
 from burnish.models.shape import measure_shape
+from scripts import tiny_families
 from tests.helpers import reference, tiny
 from tests.helpers.adapter_checks import (
     assert_samples_as_it_scores,
@@ -34,11 +35,16 @@ pytestmark = pytest.mark.slow
 LORA = "model.lora={rank: 4}"
 EXPERTS = ["experts.down_proj", "experts.gate_up_proj"]
 ROUTERS = ("gate.weight", "router.weight")
+OTHER_LAYOUTS = ["llama4_text", "llama4", "jetmoe", "inkling_text"]
 
 
 @pytest.fixture(scope="module")
 def family(model_folder, tmp_path_factory):
     def folder(kind):
+        if kind in (*OTHER_LAYOUTS, "dbrx"):
+            tiny_families.save_model(kind, path := tmp_path_factory.mktemp(kind))
+            tiny.tokenizer().save_pretrained(path)
+            return str(path)
         if kind != "gemma4_experts":
             return model_folder(kind)
         return tiny.save_model(tmp_path_factory.mktemp(kind), "gemma4_text", **tiny.GEMMA4_EXPERTS)
@@ -60,7 +66,7 @@ def planned(recipe, *overrides):
     return LoraConfig(**report.recipe["model"]["lora"]), "\n".join(report.warnings)
 
 
-@pytest.mark.parametrize("kind", [*tiny.RECENT, "gemma4_experts"])
+@pytest.mark.parametrize("kind", [*tiny.RECENT, "gemma4_experts", *OTHER_LAYOUTS[1:]])
 def test_it_moves_every_projection_and_loads_in_peft_and_transformers(offline, family, kind):
     base, tokens = family(kind), torch.arange(4, 24)[None]
     burnish.train(offline(), [f"model.name={base}", LORA, "train.steps=2", "optimizer.lr=0.02"])
@@ -93,6 +99,31 @@ def test_it_has_pefts_gradients(model_folder, kind):
     expected = naive_gradients(reference.plain_model(model_folder(kind), policy))
     reference.assert_gradients_close(gradients(policy), expected, 5e-4)
     assert_samples_as_it_scores(policy)
+
+
+@pytest.mark.parametrize("kind", ["llama4_text", "jetmoe", "inkling_text"])
+def test_experts_in_other_layouts_have_pefts_gradients_and_stay_in_low_rank(
+    family, monkeypatch, kind
+):
+    policy, _ = tiny.load(base := family(kind), lora={"rank": 4})
+    expected = naive_gradients(reference.plain_model(base, policy))
+    monkeypatch.setattr(peft.tuners.lora.ParamWrapper, "_activate_lora", pytest.fail)
+    reference.assert_gradients_close(gradients(policy), expected, 5e-4)
+    assert_samples_as_it_scores(policy)
+
+
+def test_peft_runs_no_adapter_on_what_is_left_frozen(offline, family):
+    def run(base, **targets):
+        adapted = peft.get_peft_model(tiny.plain(base), peft.LoraConfig(**targets))
+        adapted(torch.arange(4, 9)[None])
+
+    for targets in ({"target_modules": ["out_proj"]}, {"target_parameters": ["out_proj.weight"]}):
+        with pytest.raises(ValueError, match="incompatible with Mamba"):
+            run(family("nemotron_h"), **{"target_modules": []} | targets)
+    with pytest.raises(AttributeError, match="'ParamWrapper' object has no attribute"):
+        run(base := family("dbrx"), target_modules=[], target_parameters=["mlp.w1"])
+    _, warnings = planned(offline(), f"model.name={base}", LORA)
+    assert "the experts stay frozen, since PEFT cannot run an adapter on them" in warnings
 
 
 def test_mambas_fused_kernel_does_not_pass_the_adapter_by(model_folder, monkeypatch):

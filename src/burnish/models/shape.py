@@ -11,6 +11,7 @@ from burnish.config.model import LoraConfig
 from burnish.models.fast_path import unsupported_reason
 from burnish.models.hf_config import experts_per_token, largest_setting
 from burnish.models.lora.targets import (
+    adaptable_experts,
     expert_weights,
     matches,
     resolve_experts,
@@ -203,7 +204,7 @@ def _measure_tower(source: ModelSpec) -> TowerShape:
 def _adapter_size(model: Any, source: ModelSpec, lora: LoraConfig) -> int:
     sides = sum(sum(layer.weight.shape) for layer in _adapted_layers(model, source, lora))
     parameters = [*lora.target_parameters] if source.adapter else target_parameters(model, lora)
-    stacks = (w for name, w in expert_weights(model).items() if matches(name, parameters))
+    stacks = (w for name, w in adaptable_experts(model).items() if matches(name, parameters))
     expert_rank = resolve_experts(model, lora).expert_rank or lora.rank
     return max(1, lora.rank * sides + expert_rank * sum(len(w) * sum(w.shape[1:]) for w in stacks))
 

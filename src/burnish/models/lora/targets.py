@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from burnish.config.model import LoraConfig
 from burnish.models.hf_config import experts_per_token
 from burnish.models.moe.expert_weights import is_experts, projection_names
+from burnish.models.moe.layouts import layout_of
 from burnish.models.vision.tower import frozen_modules, text_to_multimodal_names, tower_modules
 from burnish.utils.errors import InputError, did_you_mean
 
@@ -35,6 +37,12 @@ def expert_weights(model: Any) -> dict[str, nn.Parameter]:
     }
 
 
+def adaptable_experts(model: Any) -> dict[str, nn.Parameter]:
+    """Return `expert_weights`, and the weights of experts in the other layouts that are known."""
+    others = (m.named_parameters(path) for path, m in model.named_modules() if layout_of(m))
+    return expert_weights(model) | dict(chain(*others))
+
+
 def resolve_experts(model: Any, lora: LoraConfig) -> LoraConfig:
     """Turn `auto` into the names of the experts' weights, and choose their rank.
 
@@ -44,7 +52,7 @@ def resolve_experts(model: Any, lora: LoraConfig) -> LoraConfig:
         return lora
     is_wanted = ALL_LINEAR in lora.target_modules and not lora.changed("dropout", "dora")
     tower, config = tower_modules(model), model.config.get_text_config()
-    weights = expert_weights(model) if is_wanted else {}
+    weights = adaptable_experts(model) if is_wanted else {}
     names = [name for name in weights if model.get_submodule(name.rpartition(".")[0]) not in tower]
     top_k = experts_per_token(config) or 1
     rank = lora.expert_rank or (max(1, lora.rank // top_k) if names else None)
@@ -54,13 +62,13 @@ def resolve_experts(model: Any, lora: LoraConfig) -> LoraConfig:
 
 def target_parameters(model: Any, lora: LoraConfig) -> list[str]:
     """Return the checked targets. PEFT would only warn of one that matches nothing."""
-    names, targets = list(expert_weights(model)), [*resolve_experts(model, lora).target_parameters]
+    names, targets = [*adaptable_experts(model)], [*resolve_experts(model, lora).target_parameters]
     for target in targets:
         if not any(matches(name, [target]) for name in names):
             hint = f"The last is {names[-1]}; give any end of such a name." if names else ""
             raise InputError(
                 f"model.lora.target_parameters: there is no experts' weight called {target!r}. "
-                + (hint or "It has no experts.")
+                + (hint or "It has no experts that PEFT can adapt.")
             )
     if lora.expert_rank and not targets:
         raise InputError("model.lora.expert_rank: no experts are adapted. Remove it.")
@@ -72,7 +80,7 @@ def expert_ranks(model: Any, lora: LoraConfig) -> dict[str, int]:
     lora = resolve_experts(model, lora)
     if not lora.expert_rank or lora.expert_rank == lora.rank:
         return {}
-    names = [name for name in expert_weights(model) if matches(name, [*lora.target_parameters])]
+    names = [name for name in adaptable_experts(model) if matches(name, [*lora.target_parameters])]
     return dict.fromkeys(_shortest_names(model, names, parts=2), lora.expert_rank)
 
 
@@ -130,7 +138,7 @@ def _expand_targets(
     for target in sorted(targets):
         if not any(matches(name, [target]) for name in layers):
             choices = {ALL_LINEAR, *(name.rpartition(".")[2] for name in layers)}
-            experts = " Experts go in target_parameters." if expert_weights(model) else ""
+            experts = " Experts go in target_parameters." if adaptable_experts(model) else ""
             raise InputError(
                 f"model.lora.target_modules: the model has no layer called {target!r}. "
                 f"{did_you_mean(target, choices)}{experts}"
@@ -167,7 +175,7 @@ def _shortest_names(
     if not names:
         return []
     modules = {name for name, module in model.named_modules() if module not in ignored}
-    others = (modules | expert_weights(model).keys() if parts > 1 else modules) - {*names}
+    others = (modules | adaptable_experts(model).keys() if parts > 1 else modules) - {*names}
     taken = {end for name in others for end in ends(name)}
     return sorted({next((end for end in ends(name) if end not in taken), name) for name in names})
 

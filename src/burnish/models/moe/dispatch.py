@@ -3,7 +3,7 @@
 PEFT would add the adapter's full update to every expert's weight on every call.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from burnish.models.moe.expert_weights import (
     normalize,
     projection_names,
 )
+from burnish.models.moe.layouts import Layout, Project, layout_of
 from burnish.models.moe.packed import Nf4Weights, PackedWeights
 
 
@@ -30,22 +31,31 @@ class ExpertProjection:
     experts: Any
     name: str
     adapter: Any  # This is PEFT's wrapper for the parameter, or None.
+    is_flipped: bool = False  # PEFT takes the inputs for the outputs, so its A is the B.
 
     @property
     def bias(self) -> Tensor | None:
         return getattr(self.experts, f"{self.name}_bias", None)
 
-    def factors(self) -> tuple[Tensor, Tensor] | None:
-        """Return each expert's A, as [rank, inputs], and its scaled B, as [outputs, rank]."""
+    def factor_views(self) -> tuple[Tensor, Tensor, float] | None:
+        """Return each expert's A, as [rank, inputs], its B, as [outputs, rank], and the scale."""
         if self.adapter is None or self.adapter.disable_adapters:
             return None
         (name,), count = self.adapter.active_adapters, self.adapter.num_experts
         down, up = self.adapter.lora_A[name].weight, self.adapter.lora_B[name].weight
         # PEFT orders A's rows by expert first, but B's columns by rank first.
-        up = up.view(len(up), -1, count).permute(2, 0, 1).contiguous() * self.adapter.scaling[name]
-        return down.view(count, -1, down.shape[1]), up
+        down, up = down.view(count, -1, down.shape[1]), up.view(len(up), -1, count).permute(2, 0, 1)
+        down, up = (up.mT, down.mT) if self.is_flipped else (down, up)
+        return down, up, self.adapter.scaling[name]
 
-    def bind(self, matmul: Matmul) -> Callable[[int, Tensor], Tensor]:
+    def factors(self) -> tuple[Tensor, Tensor] | None:
+        """Return each expert's A and its scaled B, both contiguous."""
+        if (views := self.factor_views()) is None:
+            return None
+        down, up, scaling = views
+        return down.contiguous(), up.contiguous() * scaling
+
+    def bind(self, matmul: Matmul) -> Project:
         factors = [stack.unbind() for stack in self.factors() or ()]
         biases = None if self.bias is None else self.bias.unbind()
 
@@ -60,9 +70,7 @@ class ExpertProjection:
 
 def unwrap_experts(module: Any) -> tuple[Any, dict[str, ExpertProjection]]:
     """Return the module inside PEFT's wrappers, and if it is the experts, their projections."""
-    adapters = {}
-    while hasattr(module, "parameter_name"):  # PEFT nests one wrapper for each parameter.
-        adapters[module.parameter_name], module = module, module.base_layer
+    module, adapters = _unwrap(module)
     names = projection_names(module) if is_experts(module) else ()
     return module, {name: _projection(module, name, adapters) for name in names}
 
@@ -86,6 +94,10 @@ def patch_experts(model: nn.Module, matmul: Matmul) -> None:
                 getattr(experts, name).data = torch.empty(0, 0, 0)  # Only PEFT needed its shape.
         forward = partial(_forward, experts, [*projections.values()], matmul)
         model.get_submodule(path).forward = forward
+    for module in model.modules():
+        experts, adapters = _unwrap(module)
+        if adapters and (layout := layout_of(experts)):
+            module.forward = partial(_forward_in_layout, experts, layout, adapters, matmul)
 
 
 def unpack_nf4_experts(model: nn.Module) -> None:
@@ -102,9 +114,16 @@ def unpack_nf4_experts(model: nn.Module) -> None:
                 vars(model.get_submodule(path)).pop("forward", None)
 
 
+def _unwrap(module: Any) -> tuple[Any, dict[str, Any]]:
+    adapters = {}
+    while hasattr(module, "parameter_name"):  # PEFT nests one wrapper for each parameter.
+        adapters[module.parameter_name], module = module, module.base_layer
+    return module, adapters
+
+
 def _projection(experts: Any, name: str, adapters: dict[str, Any]) -> ExpertProjection:
     storage = getattr(experts, name + STORAGE_SUFFIX, None)
-    matrices = DenseWeights(experts, name) if storage is None else storage
+    matrices = DenseWeights(experts, name, experts.is_transposed) if storage is None else storage
     return ExpertProjection(matrices, experts, name, adapters.get(name))
 
 
@@ -126,6 +145,22 @@ def _forward(
     outputs = normalize(experts, outputs, ids)
     by_token = outputs.index_select(0, order.argsort()).view(*topk_ids.shape, -1)
     return (by_token * topk_weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _forward_in_layout(
+    experts: Any,
+    layout: Layout,
+    adapters: dict[str, Any],
+    matmul: Matmul,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    def bind(name: str) -> Project:
+        matrices = DenseWeights(experts, name, layout.is_transposed)
+        is_flipped = layout.is_transposed != getattr(experts, "is_transposed", False)
+        return ExpertProjection(matrices, experts, name, adapters.get(name), is_flipped).bind(matmul)
+
+    return layout.forward(experts, [*map(bind, layout.weights)], *args, **kwargs)
 
 
 class _FrozenMatmul(torch.autograd.Function):

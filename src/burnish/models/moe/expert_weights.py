@@ -35,8 +35,8 @@ def normalize(experts: Any, down: Tensor, ids: Tensor) -> Tensor:
 class DenseWeights:
     """A parameter, looked up for each use, since sharding swaps a module's parameters."""
 
-    def __init__(self, experts: nn.Module, name: str) -> None:
-        self._experts, self._name = experts, name
+    def __init__(self, experts: nn.Module, name: str, is_transposed: bool) -> None:
+        self._experts, self._name, self._is_transposed = experts, name, is_transposed
 
     @property
     def parameter(self) -> Tensor:
@@ -46,7 +46,7 @@ class DenseWeights:
         return self.stack(dtype)[expert]
 
     def stack(self, dtype: torch.dtype) -> Tensor:
-        return self.parameter.mT if self._experts.is_transposed else self.parameter
+        return self.parameter.mT if self._is_transposed else self.parameter
 
 
 class DiskWeights(nn.Module):

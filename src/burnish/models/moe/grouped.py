@@ -96,6 +96,10 @@ class _Groups:
     has_kernel: bool
     is_step: bool = False  # The rows are few, and the kernel for those is there.
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.is_step and not torch.is_grad_enabled()
+
     @cached_property
     def _experts(self) -> Tensor:
         return torch.arange(self.count, device=self.ids.device)
@@ -116,17 +120,18 @@ class _Groups:
         """Multiply each row by its expert's matrix, of [experts, outputs, inputs]."""
         if self.has_kernel and not any(size % _ALIGNMENT for size in weights.shape[1:]):
             return F.grouped_mm(x.contiguous(), weights.mT, offs=self._ends)
-        if self.is_step and not torch.is_grad_enabled():
-            return self._step_product(x, weights)
+        if self.is_decoding:
+            return self.step_product(x, weights)
         return torch.cat([*map(F.linear, x.split(self._sizes), weights.unbind())])
 
     def frozen_linear(self, x: Tensor, matrices: DenseWeights | PackedWeights) -> Tensor:
         packed = matrices if isinstance(matrices, PackedWeights) else None
         if self.is_step and packed and not packed.block_size % _STEP_BLOCK:
-            return self._step_product(x, packed)
+            return self.step_product(x, packed)
         return self.linear(x, matrices.stack(x.dtype))
 
-    def _step_product(self, x: Tensor, weights: Tensor | PackedWeights) -> Tensor:
+    def step_product(self, x: Tensor, weights: Tensor | PackedWeights) -> Tensor:
+        """This takes weights of any size and strides, but has no backward pass."""
         from burnish.models.moe.triton_product import grouped_product
 
         return grouped_product(x, weights, self._ends)
@@ -139,7 +144,10 @@ def _project(projection: ExpertProjection, groups: _Groups, x: Tensor) -> Tensor
         y = groups.linear(x, matrices.stack(x.dtype))
     else:
         y = _FrozenLinear.apply(x, matrices, groups)
-    if factors := projection.factors():
+    if groups.is_decoding and (views := projection.factor_views()):
+        down, up, scaling = views  # They are read in place, and not copied for each token.
+        y.add_(groups.step_product(groups.step_product(x, down), up), alpha=scaling)
+    elif factors := projection.factors():
         (down, up), padding = factors, -factors[0].shape[1] % _ALIGNMENT
         if padding:
             down, up = F.pad(down, (0, 0, 0, padding)), F.pad(up, (0, padding))
@@ -217,4 +225,9 @@ def _sample_step(device: torch.device, dtype: torch.dtype, is_step: bool) -> Seq
     else:
         stacks = (torch.stack([weights.matrix(e, dtype) for e in range(4)]) for weights in packed)
         products = [groups.linear(x, stack) for stack in stacks]
-    return *products, groups.linear(groups.linear(x, dense), dense.mT)
+    narrow = dense[:, :2].permute(2, 1, 0).contiguous().permute(2, 0, 1)  # As PEFT stores a B.
+    return (
+        *products,
+        groups.linear(groups.linear(x, dense), dense.mT),
+        groups.linear(groups.linear(x, dense[:, 2:4]), narrow),
+    )

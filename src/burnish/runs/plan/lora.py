@@ -7,7 +7,7 @@ from typing import Any
 from burnish.config import Recipe
 from burnish.config.model import LoraConfig
 from burnish.models import ModelSpec
-from burnish.models.lora.targets import ALL_LINEAR, expert_weights, refused_by_peft, target_modules
+from burnish.models.lora.targets import ALL_LINEAR, adaptable_experts, refused_by_peft, target_modules
 from burnish.models.spec import meta_model
 from burnish.sampling.remote.checks import unserved_layers
 from burnish.utils.errors import InputError, join_names
@@ -53,8 +53,8 @@ def frozen_warnings(model: ModelSpec, recipe: Recipe) -> Iterator[str]:
     has_experts = any(type(module).__name__.endswith("Experts") for module in meta.modules())
     if lora.target_parameters or not has_experts:
         return
-    if not expert_weights(meta):
-        reason = ", since Burnish cannot adapt them in this model's layout"
+    if not adaptable_experts(meta):
+        reason = ", since PEFT cannot run an adapter on them in this model's layout"
     elif recipe.engine.is_server:
         reason = ", since a server cannot load adapters on them"
     elif settings := lora.changed("dropout", "dora"):
