@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -255,11 +255,19 @@ def test_the_limits_hold_for_an_ordinary_user(isolated, monkeypatch):
 
 def test_an_interruption_ends_the_programs(isolated):
     def check():
-        if seen := psutil.Process().children(recursive=True)[len(before) + 3 :]:
-            running.extend(seen)
-            raise Interrupted
+        # Earlier tests may have left helpers running, which may also start others.
+        sandboxes = [child for child in psutil.Process().children() if is_sandbox(child)]
+        with suppress(psutil.NoSuchProcess):
+            inside = [child for box in sandboxes for child in box.children(recursive=True)]
+            if len(inside) > len(sandboxes):  # Some supervisor has started its program.
+                running.extend([*sandboxes, *inside])
+                raise Interrupted
 
-    before, running = psutil.Process().children(recursive=True), []
+    def is_sandbox(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.name() == "bwrap"
+
+    running = []
     problem = Prompt("", (), None, {"test": "assert True"}, "row 1")
     rewards = WeightedRewards([{"source": "code", "concurrency": 2}])
     with closing(rewards), pytest.raises(Interrupted), interrupt.checking_with(check):
