@@ -96,7 +96,7 @@ ACTIONS = st.one_of(
 @pytest.mark.usefixtures("small_pages")
 @pytest.mark.parametrize("route", ["native", "as on a GPU"])
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(actions=st.lists(ACTIONS, min_size=10, max_size=30), slots=st.integers(1, 6))
 def test_greedy_equals_transformers_whatever_happens(
     model_folder, as_on_a_gpu, kind, route, actions, slots
