@@ -5,16 +5,10 @@
 #include <cmath>
 #include <vector>
 
+#include "kv_cache.h"
 #include "query_block.h"
 
 namespace prefill {
-
-// The keys and the values are [key_heads, slots, dim].
-template <class T>
-struct Cache {
-  const T *keys, *values;
-  i64 slots;
-};
 
 // A row of `groups` lists consecutive tokens of one sequence, and is filled up with -1.
 struct Layout {

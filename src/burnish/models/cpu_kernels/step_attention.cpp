@@ -3,7 +3,7 @@
 #include <cmath>
 #include <vector>
 
-#include "simd.h"
+#include "kv_cache.h"
 
 // Keys and values that lie together in the cache, [count, dim] each.
 template <class T>
@@ -94,13 +94,6 @@ void attend(const T* query, i64 q_head, const std::vector<Run<T>>& runs, const f
       add(scores + head * size + place, runs[i], dim, mixed + head * dim);
   for (i64 i = 0; i < group * dim; i += LANES) store(output + i, load(mixed + i) / totals[i / dim]);
 }
-
-// The keys and the values are [key_heads, slots, dim].
-template <class T>
-struct Cache {
-  T *keys, *values;
-  i64 slots;
-};
 
 // Query, key and value each come with the strides of a head and of a row. A row of `tables` lists
 // that row's pages. A row at position -1 is padding, and a window of 0 is none.
