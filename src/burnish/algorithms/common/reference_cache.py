@@ -19,7 +19,7 @@ from torch import Tensor
 from burnish.algorithms.common.base import RunSpec
 from burnish.algorithms.common.offline import eval_batches
 from burnish.config.data import Split
-from burnish.config.model import ModelConfig
+from burnish.config.model import LoraConfig, ModelConfig
 from burnish.data import TokenizedRow
 from burnish.storage import RunDir
 from burnish.storage.atomic import atomic_write
@@ -32,15 +32,24 @@ _FIRST_MODEL_SETTINGS = (
     *("name", "revision", "tokenizer", "chat_template", "config", "quantization", "lora"),
     *("dropout", "router_loss", "trust_remote_code"),
 )
+_FIRST_LORA_SETTINGS = (
+    *("rank", "alpha", "dropout", "target_modules", "target_parameters", "bias", "rslora"),
+    *("dora", "train_tokens"),
+)
 
 
 def _model_settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    settings = _without_later(recipe["model"], ModelConfig(name="any"), _FIRST_MODEL_SETTINGS)
+    lora = settings["lora"] and _without_later(settings["lora"], LoraConfig(), _FIRST_LORA_SETTINGS)
+    return settings | {"lora": lora}
+
+
+def _without_later(
+    settings: Mapping[str, Any], section: ModelConfig | LoraConfig, first: Sequence[str]
+) -> dict[str, Any]:
     """A later setting at its default is left out, so that runs from before it still resume."""
-    defaults = ModelConfig(name="any").model_dump(mode="json")
-    settings = dict(recipe["model"])
-    if lora := settings["lora"]:
-        settings["lora"] = {k: v for k, v in lora.items() if v or k != "expert_rank"}
-    return {k: v for k, v in settings.items() if k in _FIRST_MODEL_SETTINGS or v != defaults[k]}
+    defaults = section.model_dump(mode="json")
+    return {key: v for key, v in settings.items() if key in first or v != defaults[key]}
 
 
 class ReferenceCache:
