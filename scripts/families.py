@@ -3,8 +3,11 @@
     python -m scripts.families [FAMILY ...]
 
 Losses and gradient norms are compared with those of stock transformers and PEFT, which read one
-sequence at a time. A family is fast if its sequences are packed, slow if they are not, and refused
-if Burnish says why it cannot train it. Anything else is a failure, and the exit status is then 1.
+sequence at a time. That is in fp32. A second pass, in bf16, tries SFT of all weights and GRPO with
+the adapter, with a tolerance that allows for rounding.
+
+A family is fast if its sequences are packed, slow if they are not, and refused if Burnish says why
+it cannot train it. Anything else is a failure, and the exit status is then 1.
 """
 
 import argparse
@@ -41,8 +44,10 @@ from tests.helpers import tiny
 FAMILIES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VERDICTS = ("fast", "slow", "refused", "failed")
 _SECONDS, _BYTES = 120, 6 * 2**30
-_TOLERANCE = 1e-3
+# Rounding also sends some tokens to other experts, which changes their whole gradient.
+_TOLERANCES = {"fp32": 1e-3, "bf16": 0.2}
 _TEXTS = ("one prefix, two ends", "one prefix, 3 endings.", "short")
+_ROWS = [{"text": text} for text in _TEXTS]
 _PROMPTS = ("what is 1 + 2?", "what now?")
 _REWARDS = (1.0, 0.0, 0.0)
 _SLOW = "runs one sequence at a time, which is much slower: "
@@ -66,7 +71,10 @@ def try_family(family: str) -> Outcome:
     logger.addHandler(notices)
     try:
         _check_sft()
-        _check_grpo()
+        _check_grpo("fp32")
+        reason = _reason_to_be_slow(notices)
+        _check_all_weights("bf16")
+        _check_grpo("bf16")
     except InputError as error:
         if Path("sft/model").exists() or not str(error).startswith("model.name"):
             raise
@@ -75,9 +83,13 @@ def try_family(family: str) -> Outcome:
         return Outcome("refused", str(error))
     finally:
         logger.removeHandler(notices)
-    reasons = (record.getMessage().partition(_SLOW)[2] for record in notices.buffer)
-    reason = next(filter(None, reasons), "")
+    assert _reason_to_be_slow(notices) == reason, f"in bf16 alone, {_reason_to_be_slow(notices)}"
     return Outcome("slow" if reason else "fast", reason)
+
+
+def _reason_to_be_slow(notices: BufferingHandler) -> str:
+    reasons = (record.getMessage().partition(_SLOW)[2] for record in notices.buffer)
+    return next(filter(None, reasons), "")
 
 
 def _loads_in_transformers() -> bool:
@@ -90,26 +102,28 @@ def _loads_in_transformers() -> bool:
 
 def _check_sft() -> None:
     """Check the first step against the base, and the second against the first one's adapter."""
-    rows = [{"text": text} for text in _TEXTS]
-    first, second = _train("sft", rows, "base", {"name": "sft"}, steps=2)
-    sequences = [[*tiny.tokenizer()(text).input_ids, tiny.EOS] for text in _TEXTS]
-
-    def loss_of(model: Any) -> torch.Tensor:
-        return -torch.cat([_logprobs(model, tokens) for tokens in sequences]).mean()
-
+    first, second = _train("sft", _ROWS, {"name": "base", "lora": {}}, {"name": "sft"}, steps=2)
     model = _stock("sft/checkpoints/step-1")
     with model.disable_adapter(), torch.no_grad():
-        _expect("the first loss of SFT", first["loss"], loss_of(model).item())
+        _expect("the first loss of SFT", first["loss"], _sft_loss(model).item())
         # Comparing with the stock model cannot show that both read the token which they predict.
-        tokens = sequences[0]
+        tokens = _tokens_of(_TEXTS[0])
         whole, start = _logprobs(model, tokens)[:8], _logprobs(model, tokens[:9])
-        assert torch.allclose(whole, start, atol=_TOLERANCE), "its predictions read later tokens"
-    loss = loss_of(model)
+        assert torch.allclose(whole, start, atol=1e-3), "its predictions read later tokens"
+    loss = _sft_loss(model)
     _expect("the second loss of SFT", second["loss"], loss.item())
     _expect("the gradient norm of SFT", second["grad_norm"], _gradient_norm(model, loss))
 
 
-def _check_grpo() -> None:
+def _check_all_weights(precision: str) -> None:
+    (first,) = _train("all", _ROWS, {"name": "base"}, {"name": "sft"}, steps=1, precision=precision)
+    loss = _sft_loss(model := _stock())
+    _expect("the loss of all weights", first["loss"], loss.item(), precision)
+    norm = _gradient_norm(model, loss)
+    _expect("the gradient norm of all weights", first["grad_norm"], norm, precision)
+
+
+def _check_grpo(precision: str) -> None:
     """Continue the adapter of SFT, so that the sampler has to apply it."""
     sampled: list[tuple[str, list[int], float]] = []
 
@@ -119,16 +133,17 @@ def _check_grpo() -> None:
         return values
 
     (metrics,) = _train(
-        "grpo",
+        f"grpo-{precision}",
         [{"question": prompt} for prompt in _PROMPTS],
-        "sft/model",
+        {"name": "sft/model", "lora": {}},
         {"name": "grpo", "group_size": len(_REWARDS)},
         steps=1,
+        precision=precision,
         reward=[reward],
         sampling={"max_new_tokens": 5},
     )
     gap = metrics["sampler_gap"]
-    assert gap < _TOLERANCE, f"the sampler's log-probabilities are {gap:.2g} from the trainer's"
+    assert gap < _TOLERANCES[precision], f"in {precision}, the sampler's gap is {gap:.2g}"
     model, rewards, terms = _stock("sft/model"), torch.tensor(_REWARDS), []
     for question, response, value in sampled:
         chat = [{"role": "user", "content": question}]
@@ -136,15 +151,15 @@ def _check_grpo() -> None:
         advantage = (value - rewards.mean()) / rewards.std()
         terms.append(-advantage * _logprobs(model, prompt + response)[-len(response) :])
     expected = _gradient_norm(model, torch.cat(terms).mean())
-    _expect("the gradient norm of GRPO", metrics["grad_norm"], expected)
+    _expect("the gradient norm of GRPO", metrics["grad_norm"], expected, precision)
 
 
 def _train(
-    output: str, rows: Sequence[Any], model: str, method: Any, steps: int, **sections: Any
+    output: str, rows: Sequence[Any], model: Any, method: Any, steps: int, **sections: Any
 ) -> list[dict[str, Any]]:
     Path(f"{output}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     recipe = {
-        "model": {"name": model, "tokenizer": "tokenizer", "lora": {}},
+        "model": model | {"tokenizer": "tokenizer"},
         "method": method,
         "data": {"train": f"{output}.jsonl"},
         "train": {"steps": steps, "batch_size": len(rows), "save_every": 1},
@@ -156,19 +171,30 @@ def _train(
     return burnish.train(recipe | sections).metrics
 
 
-def _stock(adapter: str) -> Any:
+def _stock(adapter: str | None = None) -> Any:
     import peft
 
     config = transformers.AutoConfig.from_pretrained("base")
     model = model_class(config, value_head=False).from_pretrained(
         "base", attn_implementation="eager", use_kernels=False
     )
-    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+    if adapter:
+        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    return model.eval()
+
+
+def _tokens_of(text: str) -> list[int]:
+    return [*tiny.tokenizer()(text).input_ids, tiny.EOS]
+
+
+def _sft_loss(model: Any) -> torch.Tensor:
+    return -torch.cat([_logprobs(model, _tokens_of(text)) for text in _TEXTS]).mean()
 
 
 def _logprobs(model: Any, tokens: Sequence[int]) -> torch.Tensor:
     ids = torch.tensor([tokens])
-    logits = model.get_base_model()(input_ids=ids[:, :-1], use_cache=False).logits[0]
+    model = model.get_base_model() if hasattr(model, "peft_config") else model
+    logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]
     return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
 
@@ -178,9 +204,9 @@ def _gradient_norm(model: Any, loss: torch.Tensor) -> float:
     return torch.nn.utils.get_total_norm(gradients).item()
 
 
-def _expect(what: str, actual: float, expected: float) -> None:
-    is_close = math.isclose(actual, expected, rel_tol=_TOLERANCE)
-    assert expected and is_close, f"{what} is {actual:.6g}, and the stock model's {expected:.6g}"
+def _expect(what: str, actual: float, expected: float, precision: str = "fp32") -> None:
+    message = f"in {precision}, {what} is {actual:.6g}, and the stock model's {expected:.6g}"
+    assert expected and math.isclose(actual, expected, rel_tol=_TOLERANCES[precision]), message
 
 
 def _child(family: str, folder: str, pipe: Connection, verbose: bool) -> None:

@@ -108,7 +108,8 @@ _OVERRIDES: dict[str, dict[str, Any]] = {
     "inkling_text": _PADDED,
     "inkling2_text": _PADDED,
     "inkling2_loop_text": _PADDED
-    | {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
+    | {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1}
+    | {"initializer_range": 0.03},  # Its loop would magnify bf16's rounding of larger weights.
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},

@@ -9,7 +9,7 @@ import torch
 
 import burnish
 from burnish.models import shape
-from tests.helpers import failed_updates, gpu_ranks
+from tests.helpers import exact_routers, failed_updates, gpu_ranks, tiny
 from tests.helpers.parallel_cases import (
     STRATEGIES,
     ZERO,
@@ -48,6 +48,11 @@ RIDES = {
     "zero3-offloaded": ("fp32", {"strategy": "deepspeed", "stage": 3, "adam_offload": True}),
     "zero3-secondary": ("fp32", {"strategy": "deepspeed", "stage": 3, "secondary_size": 2}),
 }
+SHARDINGS = {
+    "fsdp": {},
+    "fsdp-offloaded": {"cpu_offload": True},
+    **{f"zero{stage}": {"strategy": "deepspeed", "stage": stage} for stage in (2, 3)},
+}
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +77,7 @@ def two_ranks(folder):
     recipes += [recipe_of("ppo", output) for output in ("resumed", "from-one")]
     recipes += [recipe_of("ppo", "to-one", "train.steps=1")]
     rides = [partial(failed_updates.ride, f"ride-{name}", *ride) for name, ride in RIDES.items()]
+    rides += [partial(exact_routers.train, f"exact-{n}", layout) for n, layout in SHARDINGS.items()]
     rehearsed = [under(strategy, case, f"gpu-{strategy}-{case}") for strategy, case in AS_ON_A_GPU]
 
     train_all(recipes, 2, [*rides, partial(gpu_ranks.rehearse, rehearsed)])
@@ -131,6 +137,17 @@ def assert_rode_like_one_process(output, precision):
 @pytest.mark.parametrize("name", RIDES)
 def test_failed_updates_leave_no_trace_and_parking_frees_all(two_ranks, name):
     assert_rode_like_one_process(f"ride-{name}", RIDES[name][0])
+
+
+@pytest.mark.parametrize("name", SHARDINGS)
+def test_frozen_weights_that_transformers_keeps_in_fp32_are_not_rounded(two_ranks, name):
+    exact_routers.train("exact-one", {})
+    ours, alone = (torch.load(f"exact-{run}.pt") for run in (name, "one"))
+    stock = tiny.plain("deepseek_v3", dtype=torch.bfloat16).model.layers[1].mlp.gate.weight
+    assert ours["weights"] and not torch.equal(stock, stock.bfloat16().float())
+    assert all(torch.equal(weight, stock) for weight in ours["weights"])
+    assert ours["norm"] == pytest.approx(alone["norm"], rel=0.05)
+    torch.testing.assert_close(ours["scores"], alone["scores"], atol=0.1, rtol=0)
 
 
 def test_four_ranks_combine_sharding_and_ulysses(folder):

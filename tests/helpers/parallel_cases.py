@@ -68,6 +68,8 @@ CASES = {
     ],
     "bf16": ["method.name=grpo", *RL, "precision=bf16"],
     "bf16-pure": ["method.name=sft", "precision=bf16-pure"],
+    # Its routers are trained in bf16, and widened for each call.
+    "bf16-routers": ["method.name=sft", "precision=bf16", "model.name=deepseek_v3"],
     "fp16": ["method.name=sft", "precision=fp16", *LORA],
 }
 FAMILIES = [kind for kind in tiny.RECENT if kind != "qwen3_5_text"]  # That one is "recurrent".
@@ -87,7 +89,7 @@ STRATEGIES = {
     "ulysses-whole": ("{sequence: 2, shard: none}", ["grpo", "replay"]),
     "zero1": (f"{{{ZERO}: 1}}", [*UNEVEN, "dpo", "grpo", "bf16", "packed"]),
     "zero2": (f"{{{ZERO}: 2}}", [*UNEVEN, "ppo", "fp16", "bf16-pure", "experts", "nf4"]),
-    "zero3": (f"{{{ZERO}: 3}}", [*UNEVEN, *ZERO3]),
+    "zero3": (f"{{{ZERO}: 3}}", [*UNEVEN, *ZERO3, "bf16-routers"]),
     "zero1-options": (f"{{{ZERO}: 1, adam_offload: true, sequence: 2}}", ["sft", "bf16"]),
     "zero2-options": (f"{{{ZERO}: 2, adam_offload: true, overlap: true, sequence: 2}}", ["sft"]),
     "zero3-options": (

@@ -17,14 +17,14 @@ from burnish.models import open_model
 from tests.helpers import multimodal, tiny
 
 FAMILIES = ("idefics3", "qwen2_5_vl")
-RECENT = ("qwen3_5", "qwen3_vl", "mistral3", "gemma3", "gemma4", "gemma4_causal")
+RECENT = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "mistral3", "gemma3", "gemma4", "gemma4_causal")
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
 _TOKENS = {
     "idefics3": [
         *("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
         *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
     ],
-    **dict.fromkeys(("qwen2_5_vl", "qwen3_5", "qwen3_vl"), _QWEN_TOKENS),
+    **dict.fromkeys(("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl"), _QWEN_TOKENS),
     "mistral3": ["[IMG]", "[IMG_BREAK]", "[IMG_END]"],
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
     **{name: ["<|image|>", "<|image>", "<image|>"] for name in ("gemma4", "gemma4_causal")},
@@ -52,10 +52,10 @@ _TEXT = {
 _TOWER = {"hidden_size": 32, "intermediate_size": 64, "patch_size": 4, "initializer_range": 0.15}
 
 
-def _idefics3():
+def _idefics3(**text):
     tower = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16}
     config = transformers.Idefics3Config(
-        text_config=_TEXT | {"model_type": "llama"},
+        text_config=_TEXT | {"model_type": "llama"} | text,
         vision_config=tower,
         image_token_id=PLACEHOLDER,
         scale_factor=2,
@@ -102,10 +102,16 @@ def _qwen3(family, text, tower):
     return config, _qwen2_5_vl()[1], {"processor_class": "Qwen3VLProcessor"}
 
 
-def _qwen3_5():
+def _qwen3_5(family="qwen3_5", **experts):
     text = {"layer_types": ["linear_attention", "full_attention"]}
     text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
-    return _qwen3("qwen3_5", text | {"linear_num_key_heads": 1, "linear_num_value_heads": 2}, {})
+    text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    return _qwen3(family, text | experts, {})
+
+
+def _qwen3_5_moe():
+    sizes = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    return _qwen3_5("qwen3_5_moe", num_experts=4, num_experts_per_tok=2, **sizes)
 
 
 def _qwen3_vl():
@@ -165,6 +171,7 @@ _BUILDERS = {
     "idefics3": _idefics3,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": _qwen3_5_moe,
     "qwen3_vl": _qwen3_vl,
     "mistral3": _mistral3,
     "gemma3": _gemma3,
@@ -173,8 +180,8 @@ _BUILDERS = {
 }
 
 
-def save_model(folder, family):
-    config, images, settings = _BUILDERS[family]()
+def save_model(folder, family, **options):
+    config, images, settings = _BUILDERS[family](**options)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
@@ -217,7 +224,11 @@ def encode(folder, text, *pictures):
 def plain_model(folder, policy=None):
     """In float64. With a policy, it takes on that policy's adapter and weights."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager", use_kernels=False
+        folder,
+        dtype=torch.float64,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_kernels=False,
     )
     if policy is not None:
         if hasattr(policy.model, "active_peft_config"):

@@ -21,6 +21,8 @@ def scratch(tmp_path, monkeypatch):
         "deepseek_v4",  # One of its linear layers is block-diagonal.
         "inkling_text",  # Its logits are scaled and cut.
         "falcon_h1",  # Its logits are scaled, and PEFT refuses one of its layers.
+        "inkling2_loop_text",  # Its router and some linear layers count on weights in fp32.
+        "hy_v4",  # transformers keeps its head and a linear layer in fp32.
         "phimoe",  # Its router's jitter also acts in inference.
         "blenderbot",  # Its cache has too few layers.
     ],

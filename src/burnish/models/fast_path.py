@@ -26,7 +26,7 @@ from burnish.models.recurrent.interface import is_recurrent, recurrent_forward
 from burnish.models.runtime import seeded, without_transformers_warnings
 from burnish.models.vision.encoder import ImageEncoder, to_model_device
 from burnish.models.vision.processor import needs_processor, probe_picture
-from burnish.models.vision.tower import has_tower, text_model
+from burnish.models.vision.tower import has_tower, sound_modules, text_model
 from burnish.utils.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -228,8 +228,7 @@ def unsupported_reason(hf_model: Any) -> str | None:
     layer_types = getattr(hf_model.config.get_text_config(), "layer_types", None) or ()
     if unknown := sorted({*layer_types} - _PACKABLE_LAYERS - _RECURRENT_LAYERS):
         return f"it has layers of the kind {unknown[0]}"
-    # Some text models hold an encoder of sound, which never gets an input.
-    modules = [m for name, m in text_model(hf_model).named_modules() if "audio" not in name]
+    modules = {*text_model(hf_model).modules()} - sound_modules(hf_model)
     recurrent = [*filter(is_recurrent, modules)]
     known = {part for layer in recurrent for part in layer.children()}
     if (
@@ -264,8 +263,7 @@ def _mismatch(policy: Policy, probe: _Probe) -> str | None:
     try:
         matches = probe.packed_matches()
     except (NotImplementedError, TypeError) as error:
-        lacks_ours = "required keyword-only argument" in str(error)
-        return "it does not pass arguments on to its layers" if lacks_ours else first_line(error)
+        return first_line(error)
     if _has_window(policy) and not any(options.window for options in probe.options.values()):
         return "its sliding window exists only in its own masks"
     return None if matches else "packed sequences did not reproduce its own results"

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from burnish.models.compiler import compiled, passes_check
-from burnish.models.lm_head import Chunk, LogitTransform, PlainSoftmax, Softmax, widened
+from burnish.models.lm_head import Chunk, LogitTransform, PlainSoftmax, Softmax
+from burnish.models.matmul import widened
 
 # The compiler tunes a kernel for the first sizes that it sees, so these rows fill a GPU.
 _CHECKED_ROWS = 300

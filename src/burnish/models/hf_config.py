@@ -192,8 +192,3 @@ def _with_score(lm_class: Any) -> Any:
 def experts_per_token(config: Any) -> int | None:
     names = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk")
     return next(filter(None, (largest_setting(config, name) for name in names)), None)
-
-
-def stays_in_fp32(hf_model: Any, name: str) -> bool:
-    """Say whether transformers keeps this tensor in fp32, whatever the model's dtype."""
-    return any(part in name for part in hf_model._keep_in_fp32_modules_strict or ())

@@ -1,6 +1,8 @@
 """Load a model one weight at a time, so that quantized weights are never all expanded at once."""
 
+import operator
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -9,8 +11,8 @@ from transformers import GenerationConfig
 
 from burnish.models import nf4
 from burnish.models.files.quantized import Stored4bit, StoredMxfp4, TensorReader
-from burnish.models.files.readers import StoredTensor, stored_readers
-from burnish.models.hf_config import stays_in_fp32
+from burnish.models.files.readers import stored_readers
+from burnish.models.fp32_weights import stays_in_fp32
 from burnish.models.moe.expert_weights import STORAGE_SUFFIX, DiskWeights, is_experts
 from burnish.models.moe.packed import Nf4Weights
 from burnish.models.nf4_targets import nf4_weights
@@ -31,16 +33,21 @@ def load_lazily(
     readers, _ = stored_readers(source.base, model)
     quantization, missing = source.settings.quantization, _load_buffers(model, readers)
     in_nf4 = nf4_weights(model, source) if quantization == "nf4" else set()
+    holds_experts = quantization == "mxfp4" or source.experts_on_disk
+    read_for_layer = lru_cache(maxsize=2)(operator.call)  # A layer's two projections take turns.
     for name, shape in [(name, parameter.shape) for name, parameter in model.named_parameters()]:
         path, _, leaf = name.rpartition(".")
         module, read = model.get_submodule(path), readers.get(name)
         weight: Any
-        if is_experts(module) and len(shape) == 3 and (name in in_nf4 or quantization == "mxfp4"):
+        storage: Any
+        if is_experts(module) and len(shape) == 3 and (name in in_nf4 or holds_experts):
             as_rows = (shape[0], shape[2], shape[1]) if module.is_transposed else shape
             if name in in_nf4:
                 storage = _quantized(_values(name, read, shape), module.is_transposed, device)
+            elif isinstance(read, StoredMxfp4):
+                storage = _packed(read, as_rows)
             else:
-                storage = _as_stored(read, as_rows)
+                storage = read and DiskWeights(partial(read_for_layer, read), module.is_transposed)
             setattr(module, leaf + STORAGE_SUFFIX, storage)
             # PEFT needs the shape, which this has without the memory.
             weight = storage and torch.zeros((), dtype=dtype).expand(shape)
@@ -97,11 +104,6 @@ def _quantized(weight: Tensor | None, transposed: bool, device: torch.device) ->
     return None if weight is None else Nf4Weights.of(weight.mT if transposed else weight, device)
 
 
-def _as_stored(read: TensorReader | None, shape: tuple[int, ...]) -> nn.Module | None:
-    """MXFP4 stays packed. Experts that an export has expanded stay on disk, as they do not fit."""
-    if isinstance(read, StoredTensor):
-        return DiskWeights(read.path, read.key)
-    if not isinstance(read, StoredMxfp4):
-        return None
+def _packed(read: StoredMxfp4, shape: tuple[int, ...]) -> nn.Module | None:
     packed, sizes = read.packed(), (*shape[:2], shape[2] // 32)
     return packed if (packed.blocks.shape, packed.scales.shape) == ((*sizes, 16), sizes) else None

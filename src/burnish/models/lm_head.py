@@ -12,10 +12,7 @@ from torch import Tensor
 
 from burnish.batch import Targets, to_device
 from burnish.batch.packing import Indices
-
-
-def widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+from burnish.models.matmul import widened
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,14 +14,15 @@ from burnish.models.dropout import add_dropout
 from burnish.models.eval_mode import keep_in_eval_mode
 from burnish.models.fast_path import enable_fast_path
 from burnish.models.files.fingerprints import check_unchanged
-from burnish.models.files.location import report_load_errors, stored_dtype
+from burnish.models.files.location import Location, report_load_errors, stored_dtype
+from burnish.models.files.master_weights import with_trained_rounding
 from burnish.models.files.readers import stored_weights
+from burnish.models.fp32_weights import compute_in_fp32, frozen_in_fp32, stays_in_fp32
 from burnish.models.hardware import Hardware, choose_hardware
 from burnish.models.hf_config import (
     context_length,
     disable_dropout,
     freeze_rope,
-    stays_in_fp32,
     without_dropout,
 )
 from burnish.models.lazy_load import load_lazily
@@ -119,7 +121,7 @@ def load_fp32(source: ModelSpec) -> Any:
             nf4.unpack(model)
         if source.adapter:
             model = load_adapter(model, source.adapter, None)
-    if source.settings.quantization != "none":
+    if source.settings.quantization != "none" or source.experts_on_disk:
         patch_experts(model, choose_hardware("cpu", "fp32").matmul)
     for parameter in model.parameters():
         parameter.data = parameter.data.float()
@@ -151,6 +153,8 @@ def prepare_policy(policy: Policy, longest: int) -> None:
     freeze_rope(policy, longest, policy.hardware.device)
     patch_trainable_tokens(policy, policy.hardware.device)
     patch_linears(policy, policy.hardware.matmul)
+    if policy.hardware.dtype.itemsize < 4:
+        compute_in_fp32(policy.hf_model)
     keep_in_eval_mode(policy)
     enable_fast_path(policy)
 
@@ -177,12 +181,9 @@ def _build_policy(
 def _move_to_device(policy: Policy, longest: int) -> Policy:
     hardware = policy.hardware
     patch_experts(policy, hardware.matmul)
-    for name, parameter in policy.named_parameters():
-        if nf4.is_packed(parameter):
-            continue
-        # PEFT will put an adapter on the same values. What is trained is saved as it computes.
-        is_exact = stays_in_fp32(policy.hf_model, name) and not parameter.requires_grad
-        dtype = torch.float32 if is_exact else hardware.dtype
+    exact = frozen_in_fp32(policy.hf_model)
+    for parameter in (p for p in policy.parameters() if not nf4.is_packed(p)):
+        dtype = torch.float32 if parameter in exact else hardware.dtype
         # Always copy: weights mapped from a file are aligned by chance, and BLAS rounds
         # differently for different alignments.
         parameter.data = parameter.data.to(hardware.device, dtype, copy=True)
@@ -198,8 +199,9 @@ def _adopt(model: Any, source: ModelSpec, load_dtype: torch.dtype, hardware: Har
         nf4.import_bitsandbytes()
     if not source.adapter:
         # On the CPU, so that new weights get the same random values as on the other ranks.
-        for parameter in model.cpu().parameters():
-            parameter.data = parameter.data.to(hardware.dtype if lora else load_dtype)
+        for name, parameter in model.cpu().named_parameters():
+            frozen_dtype = torch.float32 if stays_in_fp32(model, name) else hardware.dtype
+            parameter.data = parameter.data.to(frozen_dtype if lora else load_dtype)
         init_new_tokens(model, source)
         model = new_adapter(model, source, lora) if lora else model
     model = share_parameters(model.to(hardware.device))
@@ -236,7 +238,7 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
     stored = (source.base.rounding or dtype) if packed else dtype
     meta = meta_model(source) if packed else None
     packs_experts = packed and source.nf4_experts and expert_weights(meta)
-    if source.stored_format or settings.quantization == "mxfp4" or packs_experts:
+    if source.stored_format or source.experts_on_disk or packs_experts:
         model, missing = load_lazily(source, config, stored, device)
     else:
         extra = (
@@ -258,10 +260,7 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
                 **source.base.hub_kwargs,
             )
         missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    for parameter in model.parameters():
-        # Packed experts leave a parameter with no memory, which a conversion would give it.
-        if source.base.rounding and not nf4.is_packed(parameter) and all(parameter.stride()):
-            parameter.data = parameter.data.to(source.base.rounding).to(parameter.dtype)
+    _round_as_trained(model, source.base)
     if has_tower(config) and (source.adapter or not settings.lora):
         model.unloaded_weights = _unloaded_weights(model, source)
     check_unchanged(source.base.stamps)
@@ -279,6 +278,18 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
         nf4.keep_trainable(model)
     init_new_tokens(model, source)
     return model
+
+
+def _round_as_trained(model: Any, base: Location) -> None:
+    """Master weights were all rounded. An adapter's base was not, where transformers keeps fp32."""
+    if not base.rounding:
+        return
+    holds_masters = with_trained_rounding(replace(base, rounding=None)).rounding
+    for name, parameter in model.named_parameters():
+        # Packed experts leave a parameter with no memory, which a conversion would give it.
+        is_packed = nf4.is_packed(parameter) or not all(parameter.stride())
+        if not is_packed and (holds_masters or not stays_in_fp32(model, name)):
+            parameter.data = parameter.data.to(base.rounding).to(parameter.dtype)
 
 
 def _unloaded_weights(model: Any, source: ModelSpec) -> dict[str, Tensor]:

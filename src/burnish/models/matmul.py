@@ -138,6 +138,11 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def widened(x: Tensor) -> Tensor:
+    """Return it in at least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def is_linear(module: nn.Module) -> bool:
     """Say whether it has exactly one of these types, since a subclass may do something else."""
     return type(module) in (nn.Linear, Conv1D)

@@ -211,8 +211,8 @@ class Policy(nn.Module):
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the logits that the stock forward gives for hidden states, in at least fp32."""
         transform = replace(self._logit_transform, temperature=temperature)
-        return transform(self._raw_logits(hidden))
+        return transform(self._raw_logits(hidden.to(self.hardware.dtype)))
 
     def _raw_logits(self, hidden: Tensor) -> Tensor:
-        logits = self.hf_model.get_output_embeddings()(hidden.to(self.hardware.dtype))
+        logits = self.hf_model.get_output_embeddings()(hidden)
         return logits[..., : self._unpadded].contiguous() if self._unpadded else logits

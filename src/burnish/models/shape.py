@@ -24,7 +24,7 @@ from burnish.models.moe.routing import find_routers
 from burnish.models.nf4_targets import Nf4Shape, measure_nf4
 from burnish.models.recurrent.interface import is_recurrent
 from burnish.models.recurrent.sizes import RecurrentSizes
-from burnish.models.spec import ModelSpec, meta_model
+from burnish.models.spec import ModelSpec, meta_model, new_meta_model
 from burnish.models.tiling import tileable_blocks
 from burnish.models.vision.tower import frozen_modules, frozen_parts, text_model
 from burnish.utils.errors import InputError
@@ -71,12 +71,13 @@ class ModelShape:
     stored_bytes: int  # Each weight takes this many in its files.
     stored_format: str | None  # Its files are quantized, so it is loaded one tensor at a time.
     nf4: Nf4Shape
+    routing_bytes: int  # A sampled token's experts take this many, if they are replayed.
     tower: TowerShape | None = None
 
 
 def trainable_meta_model(source: ModelSpec) -> Any:
     """Return the meta model, in which only an adapter's target layers require gradients."""
-    model, lora = meta_model(source), source.settings.lora
+    model, lora = new_meta_model(source), source.settings.lora
     for layer in _adapted_layers(model.requires_grad_(False), source, lora) if lora else ():
         layer.requires_grad_(True)
     return model
@@ -99,7 +100,8 @@ def measure_shape(source: ModelSpec) -> ModelShape:
     model = meta_model(source)
     if settings.router_loss and not routers(model):
         raise InputError("model.router_loss: this model has no router that Burnish knows.")
-    if settings.router_replay is True and not find_routers(model):
+    replayable = find_routers(model)
+    if settings.router_replay is True and not replayable:
         raise InputError("model.router_replay: this model has no router that Burnish knows.")
     experts, head = list(expert_weights(model).values()), model.get_output_embeddings()
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -123,6 +125,8 @@ def measure_shape(source: ModelSpec) -> ModelShape:
     normed = sum(by_head.get(name.rpartition(".")[2], width) for name in norms)
     lora, (unpackable, recurrent) = settings.lora, _measure_recurrent(model, width)
     with_dropout = _adapted_layers(model, source, lora) if lora and lora.dropout else ()
+    replays = source.replays_routing and not unpackable
+    may_be_nf4 = "nf4" in (settings.quantization, source.packing)
     return ModelShape(
         parameters=total,
         trainable=adapter or total - sum(parameter.numel() for parameter in frozen),
@@ -153,7 +157,8 @@ def measure_shape(source: ModelSpec) -> ModelShape:
         tileable=bool(tileable_blocks(text_model(model))),
         stored_bytes=(source.config.dtype or torch.float32).itemsize,
         stored_format=source.stored_format,
-        nf4=measure_nf4(model, source),
+        nf4=measure_nf4(model, source) if may_be_nf4 else Nf4Shape(0, 0, 0),
+        routing_bytes=replayable[1].token_bytes if replayable and replays else 0,
         tower=_measure_tower(source) if source.expects_images else None,
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from burnish.config.model import LoraConfig, ModelConfig
@@ -30,6 +31,7 @@ from burnish.templates import ChatTemplate
 from burnish.utils.errors import InputError, report_write_errors, require_extra
 
 _PACKINGS: dict[StoredFormat | None, str] = {"mxfp4": "mxfp4", "bitsandbytes 4-bit": "nf4"}
+_META_MODELS: Any = WeakIdKeyDictionary()
 
 
 class LoadedModel:
@@ -60,6 +62,7 @@ class ModelSpec:
     trained_dtype: torch.dtype
     stored_format: StoredFormat | None  # Its files are quantized in this way.
     nf4_experts: bool = True  # If false, NF4 holds only linear layers, as a stored run's may.
+    experts_on_disk: bool = False  # They are read for each use, as those of an export must be.
     text_only: bool = False  # It is trained on no images, so a vision tower has nothing to learn.
     unserved: tuple[str, ...] = ()  # all-linear leaves out these layers, for a server's sake.
     final_token: int | None = None  # It learns to write this after a chat's last end of turn.
@@ -259,6 +262,14 @@ def open_model(
 
 
 def meta_model(source: ModelSpec) -> Any:
+    """Return the model without weights. It is built once for a config, so do not change it."""
+    by_head = _META_MODELS.setdefault(source.config, {})
+    if source.value_head not in by_head:
+        by_head[source.value_head] = new_meta_model(source)
+    return by_head[source.value_head]
+
+
+def new_meta_model(source: ModelSpec) -> Any:
     with report_load_errors(source.settings.name), torch.device("meta"):
         return source.model_class.from_config(
             copy.deepcopy(source.config), trust_remote_code=source.settings.trust_remote_code

@@ -5,10 +5,12 @@ argument of the model's forward.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+T = TypeVar("T")
 
 IMPLEMENTATION = "burnish"
 _CHANGE_SCORES = ("position_bias", "sinks", "indices")
@@ -31,6 +33,13 @@ class AttentionFn(Protocol):
         """Map [1, heads, tokens, dim] to [1, tokens, heads, dim]. Keys may have fewer heads."""
 
 
+def passed_on(argument: T | None) -> T:
+    """Return an argument of the model's forward, as it has reached a layer."""
+    if argument is None:
+        raise NotImplementedError("it does not pass arguments on to its layers")
+    return argument
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -38,7 +47,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attend: AttentionFn,
+    attend: AttentionFn | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -46,6 +55,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    attend = passed_on(attend)
     if attention_mask is not None:
         raise NotImplementedError("its attention has a mask of its own")
     if given := [name for name in _CHANGE_SCORES if kwargs.get(name) is not None]:

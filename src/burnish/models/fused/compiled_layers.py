@@ -1,6 +1,5 @@
 """Choose compiled norms, rotary positions, gates and residual adds, by kind of layer."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +9,14 @@ from torch import Tensor, nn
 
 from burnish.models.attention import AttentionOptions
 from burnish.models.fused.fusion import Fusion
-from burnish.models.fused.kinds import NormForm, is_gated_mlp, names_read, norm, norm_form
+from burnish.models.fused.kinds import (
+    NormForm,
+    is_gated_mlp,
+    names_read,
+    norm,
+    norm_form,
+    stock_forward,
+)
 from burnish.models.fused.layers import Forward, attention, decoder_layer, gated_mlp
 
 _DECODER_LAYER = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -55,7 +61,7 @@ class CompiledLayers:
             forms = tuple(norm_form(layer, module.head_dim) for layer in norms)
             if len(forms) != 1 and all(forms):
                 self._head_norms += norms
-                rope = inspect.unwrap(type(module).forward).__globals__["apply_rotary_pos_emb"]
+                rope = stock_forward(module).__globals__["apply_rotary_pos_emb"]
                 rotary = partial(self._rotary, rope, norms, forms)
                 fused = partial(attention, module, self._options[module], rotary)
                 return partial(_choose_attention, module, fused)

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from burnish.models.matmul import widened
+
 _GATED_MLP = ("down_proj", "act_fn", "gate_proj", "up_proj")
 
 
@@ -22,9 +24,14 @@ class NormForm(NamedTuple):
     gate: str | None = None  # It multiplies by a gate's SiLU "before" or "after" normalizing.
 
 
+def stock_forward(module: nn.Module) -> Any:
+    """Return its class's `forward`, without any decorators."""
+    return inspect.unwrap(type(module).forward)
+
+
 def names_read(module: nn.Module) -> tuple[str, ...]:
     """Return none for a module that is not transformers' own."""
-    stock = inspect.unwrap(type(module).forward)
+    stock = stock_forward(module)
     return stock.__code__.co_names if stock.__module__.startswith("transformers.models.") else ()
 
 
@@ -60,8 +67,7 @@ def norm_form(module: Any, width: int | None = None) -> NormForm | None:
 
 def norm(*tensors: Tensor, form: NormForm) -> tuple[Tensor]:
     """Take the input, any gate, and the weight."""
-    exact = torch.promote_types(tensors[0].dtype, torch.float32)
-    x, *gates, weight = (tensor.to(exact) for tensor in tensors)
+    x, *gates, weight = map(widened, tensors)
     x = x * F.silu(gates[0]) if form.gate == "before" else x
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + form.eps) * (weight + form.offset)
     x = x * F.silu(gates[0]) if form.gate == "after" else x

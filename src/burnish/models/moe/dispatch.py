@@ -158,7 +158,9 @@ def _forward_in_layout(
     def bind(name: str) -> Project:
         matrices = DenseWeights(experts, name, layout.is_transposed)
         is_flipped = layout.is_transposed != getattr(experts, "is_transposed", False)
-        return ExpertProjection(matrices, experts, name, adapters.get(name), is_flipped).bind(matmul)
+        return ExpertProjection(matrices, experts, name, adapters.get(name), is_flipped).bind(
+            matmul
+        )
 
     return layout.forward(experts, [*map(bind, layout.weights)], *args, **kwargs)
 

@@ -1,10 +1,9 @@
 """Recognize experts, and reach their frozen weights wherever those are held."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from burnish.models.moe.packed import PackedWeights
@@ -50,15 +49,15 @@ class DenseWeights:
 
 
 class DiskWeights(nn.Module):
-    """Weights of [experts, inputs, outputs] that stay in their file, since they do not fit."""
+    """Weights that stay in their files until they are used, since they do not all fit."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, read: Callable[[], Tensor], is_transposed: bool) -> None:
         super().__init__()
-        self._path, self._name = path, name
+        self._read, self._is_transposed = read, is_transposed
 
     def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        with safe_open(self._path, "pt") as file:
-            return file.get_slice(self._name)[expert].to(dtype, copy=True).T
+        matrix = self._read()[expert].to(dtype, copy=True)
+        return matrix.T if self._is_transposed else matrix
 
 
 ExpertWeights = PackedWeights | DenseWeights | DiskWeights

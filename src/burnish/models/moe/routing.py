@@ -41,6 +41,10 @@ class RoutingShape:
     def dtype(self) -> np.dtype[Any]:
         return np.min_scalar_type(self.experts - 1)
 
+    @property
+    def token_bytes(self) -> int:
+        return len(self.layers) * self.top_k * self.dtype.itemsize
+
     def checked(self, routing: Routing | None, tokens: int) -> Routing | None:
         """Return a server's routing of these many tokens, unless it cannot be this model's.
 

@@ -4,7 +4,6 @@ transformers calls functions of the same names in every family. A layer keeps it
 only has those names bound to others.
 """
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
@@ -13,6 +12,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from burnish.models.attention.interface import passed_on
+from burnish.models.fused.kinds import stock_forward
+from burnish.models.matmul import widened
 
 NORM_EPSILON = 1e-6
 
@@ -71,7 +74,7 @@ class Recurrence(Protocol):
 
 def is_recurrent(module: nn.Module) -> bool:
     """Say whether the module carries state along a sequence, and only in ways that are known."""
-    called = _stock_forward(module).__code__.co_names
+    called = stock_forward(module).__code__.co_names
     if "causal_conv1d_forward" not in called:
         return False
     # Mamba1 and the like have rates of decay too, but another scan.
@@ -82,7 +85,7 @@ def is_recurrent(module: nn.Module) -> bool:
 def recurrent_forward(module: nn.Module) -> Callable[..., Any] | None:
     if not is_recurrent(module):
         return None
-    stock = _stock_forward(module)
+    stock = stock_forward(module)
     names = stock.__globals__ | {name: partial(scan, module) for name, scan in _SCANS.items()}
     names["causal_conv1d_forward"] = _convolve
     names["mamba2_split_conv1d_scan_combined"] = _decline
@@ -91,22 +94,18 @@ def recurrent_forward(module: nn.Module) -> Callable[..., Any] | None:
     return MethodType(forward, module)
 
 
-def _stock_forward(module: nn.Module) -> Any:
-    return inspect.unwrap(type(module).forward)
-
-
 def _convolve(
     conv1d: Any,
     states: Tensor,
     *_: Any,
-    recur: Recurrence,
+    recur: Recurrence | None = None,
     activation: str | None = None,
     **__: Any,
 ) -> Tensor:
     if activation not in (None, "silu", "swish"):
         raise NotImplementedError(f"its convolutions end in {activation}")
     inputs = Convolution(states[0].T, conv1d.weight[:, 0], conv1d.bias, activation is not None)
-    return recur.convolve(conv1d, inputs).T[None]
+    return passed_on(recur).convolve(conv1d, inputs).T[None]
 
 
 def _delta_rule(
@@ -115,7 +114,7 @@ def _delta_rule(
     g: Tensor,
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool,
-    recur: Recurrence,
+    recur: Recurrence | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     if not use_qk_l2norm_in_kernel:
@@ -123,7 +122,7 @@ def _delta_rule(
     query, key, value = (part[0] for part in states)
     decay = widened(g[0].reshape(*value.shape[:2], -1))
     inputs = Scan(query, key, value, decay, beta[0].to(decay.dtype), delta_rule=True)
-    return recur.scan(layer, inputs)[None], None
+    return passed_on(recur).scan(layer, inputs)[None], None
 
 
 def _mamba2(
@@ -134,14 +133,15 @@ def _mamba2(
     query: Tensor,
     step: Tensor,
     *__: Any,
-    recur: Recurrence,
+    recur: Recurrence | None = None,
     **___: Any,
 ) -> Tensor:
     step = F.softplus(widened(step[0]) + layer.dt_bias).clamp(*layer.time_step_limit)
     decay = -widened(layer.A_log).exp() * step
     query, key = (part[0].unflatten(1, (layer.n_groups, -1)) for part in (query, key))
     value = x[0].unflatten(1, (layer.num_heads, -1))
-    output = recur.scan(layer, Scan(query, key, value, decay[..., None], step, delta_rule=False))
+    inputs = Scan(query, key, value, decay[..., None], step, delta_rule=False)
+    output = passed_on(recur).scan(layer, inputs)
     return output.addcmul(value, layer.D[:, None].to(value.dtype)).flatten(1)[None]
 
 
@@ -154,7 +154,3 @@ _SCANS: dict[str, Callable[..., Any]] = {
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_scan_forward": _mamba2,
 }
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))

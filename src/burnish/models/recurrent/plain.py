@@ -8,8 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish.batch import to_device
 from burnish.batch.packing import Indices
+from burnish.models.matmul import widened
 from burnish.models.recurrent.chunks import Chunks
-from burnish.models.recurrent.interface import NORM_EPSILON, Convolution, Scan, widened
+from burnish.models.recurrent.interface import NORM_EPSILON, Convolution, Scan
 
 # With a decay for each channel, every pair of a chunk's tokens takes a whole key's memory.
 _CHUNK_TOKENS, _CHUNK_TOKENS_BY_CHANNEL = 64, 16

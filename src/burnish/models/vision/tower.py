@@ -40,10 +40,14 @@ def tower_parts(model: Any) -> list[nn.Module]:
     return [part for part in model.base_model.children() if text not in part.modules()]
 
 
+def sound_modules(model: Any) -> set[nn.Module]:
+    """Return what reads sound, in a tower or in the text model. It never gets an input."""
+    return {module for name, module in model.named_modules() if "audio" in name}
+
+
 def frozen_parts(model: Any, freezes_tower: bool) -> list[nn.Module]:
-    """Return the tower's parts that are not trained. Those for sound never get an input."""
-    for_sound = [part for name, part in model.base_model.named_children() if "audio" in name]
-    return [part for part in tower_parts(model) if freezes_tower or part in for_sound]
+    """Return the tower's parts that are not trained."""
+    return [part for part in tower_parts(model) if freezes_tower or part in sound_modules(model)]
 
 
 def frozen_modules(model: Any, freezes_tower: bool) -> set[nn.Module]:

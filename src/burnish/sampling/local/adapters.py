@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from burnish.models import ModelSpec, Policy, nf4
 from burnish.models.files.location import report_load_errors
+from burnish.models.fp32_weights import stays_in_fp32
 from burnish.models.lora.adapters import silence_peft
 from burnish.models.lora.files import read_adapter
 from burnish.models.matmul import is_plain_lora
-from burnish.models.shape import meta_model
+from burnish.models.spec import new_meta_model
 from burnish.models.vision.tower import tower_modules
 from burnish.sampling.local.fused_linear import patched_forwards
 
@@ -42,7 +43,7 @@ class Adapter:
         import peft
 
         nf4.import_bitsandbytes()
-        model = meta_model(source)
+        model = new_meta_model(source)
         with report_load_errors(source.settings.name), silence_peft():
             config, weights = read_adapter(source.adapter, model)
             # Other ways to initialize an adapter also change its base.
@@ -61,7 +62,8 @@ class Adapter:
                 shapes = layer.lora_A.default.weight.shape, layer.lora_B.default.weight.shape
                 if down is None or up is None or (down.shape, up.shape) != shapes:
                     return None
-                path = name.removeprefix("base_model.model.")
+                if stays_in_fp32(model, path := name.removeprefix("base_model.model.")):
+                    return None
                 layers[path] = down, up.float() * layer.scaling["default"]
         # Zero times infinity would reach the other rows of a batch.
         is_finite = all(up.to(source.trained_dtype).isfinite().all() for _, up in layers.values())

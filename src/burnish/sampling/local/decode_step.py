@@ -1,6 +1,6 @@
 """The forward pass of a decoding step, padded to a few shapes that are each captured as a graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
@@ -99,22 +99,12 @@ class DecodeSteps:
 
     def add_layer(self, query: Tensor, value: Tensor, options: AttentionOptions) -> None:
         """A graph needs a kernel for every layer: plain torch pads to lengths that change."""
-        hardware = self._policy.hardware
-        if hardware.device.type == "cuda":
-            self._captures &= uses_triton(hardware, query, value, options)
-        else:
-            is_native = hardware.matmul.native and supports_step_attention(query, value, options)
-            self._captures &= bool(is_native) and not hardware.compiles
+        self._require_kernel(uses_triton, supports_step_attention, query, value, options)
 
     def add_recurrent_layer(self, layer: nn.Module, inputs: Convolution | Scan) -> None:
         """This needs a kernel too: plain torch would keep the address of states that move."""
-        hardware = self._policy.hardware
         self.states.add_layer(layer, inputs)
-        if hardware.device.type == "cuda":
-            self._captures &= recurrence.uses_triton(hardware, inputs)
-        else:
-            is_native = hardware.matmul.native and supports_cpu_kernel(inputs)
-            self._captures &= bool(is_native) and not hardware.compiles
+        self._require_kernel(recurrence.uses_triton, supports_cpu_kernel, inputs)
 
     def prepare(
         self,
@@ -166,6 +156,17 @@ class DecodeSteps:
             step.writes.copy_(writes)
             step.graph = step.graph if self._captures else None
         return step.graph.replay() if step.graph else self._forward(step)
+
+    def _require_kernel(
+        self, on_cuda: Callable[..., bool], on_cpu: Callable[..., bool], *inputs: object
+    ) -> None:
+        hardware = self._policy.hardware
+        if hardware.device.type == "cuda":
+            self._captures &= on_cuda(hardware, *inputs)
+        else:
+            self._captures &= bool(
+                hardware.matmul.native and not hardware.compiles and on_cpu(*inputs)
+            )
 
     def _capture(self, step: DecodeStep) -> list[Tensor]:
         graphs = (other.graph for other in self._steps.values())

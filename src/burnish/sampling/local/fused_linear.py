@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from burnish.models import Policy
 from burnish.models.cpu_kernels.decode import SkinnyGemm, skinny_gemm_target
+from burnish.models.fp32_weights import computes_in_fp32
 from burnish.models.matmul import Matmul, is_linear, weight_of
 from burnish.models.vision.tower import tower_modules
 
@@ -102,6 +103,7 @@ def _layer_groups(policy: Policy, all_layers: bool) -> list[list[nn.Module]]:
         return []  # With LoRA, `project` already joins what it can.
     groups, tower = [], tower_modules(policy.hf_model)
     modules = [module for module in policy.modules() if module not in tower]
+    modules = [module for module in modules if not computes_in_fp32(module)]
     for parent in modules:
         for names in (_ATTENTION_INPUTS, _MLP_INPUTS) if all_layers else (_ATTENTION_INPUTS,):
             layers: list[Any] = [getattr(parent, name, None) for name in names]

@@ -47,7 +47,7 @@ def root_of(policy: Policy, stage: int) -> Unit:
         tower = set(tower_parameters(policy.hf_model))
         trained = (p for p in policy.parameters() if p.requires_grad and p not in tower)
         return Unit(policy.__call__, trained)
-    units = {layer: Unit(layer.forward, layer.parameters()) for layer in policy.layers}
+    units = {layer: Unit(layer.forward, _sharded(layer)) for layer in policy.layers}
     for layer, unit in units.items():
         layer.forward = unit.__call__
     return Unit(policy.__call__, _ends(policy), units.values())
@@ -55,7 +55,12 @@ def root_of(policy: Policy, stage: int) -> Unit:
 
 def _ends(policy: Policy) -> list[nn.Parameter]:
     inner = {p for layer in policy.layers for p in layer.parameters()}
-    return [p for p in policy.parameters() if hasattr(p, "ds_tensor") and p not in inner]
+    return [p for p in _sharded(policy) if p not in inner]
+
+
+def _sharded(module: nn.Module) -> list[nn.Parameter]:
+    """DeepSpeed would round and shard any other weight that it was shown."""
+    return [p for p in module.parameters() if hasattr(p, "ds_tensor")]
 
 
 @contextmanager
