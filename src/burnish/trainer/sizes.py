@@ -52,7 +52,7 @@ class MemoryPlan:
     parts: dict[str, int]
     limit: int
     host_limit: float
-    """The CPU memory that a process may fill with offloaded activations."""
+    """The CPU memory that a process may fill with offloaded activations and routing."""
 
     @property
     def peak(self) -> int:
@@ -65,7 +65,7 @@ class MemoryPlan:
     @property
     def host_shortage(self) -> str:
         needed, room = format_gib(self.parts["host"]), format_gib(int(self.host_limit))
-        return f"Offloaded activations need {needed} of CPU memory, but a process has {room}."
+        return f"Activations and routing need {needed} of CPU memory, but a process has {room}."
 
     @property
     def fits(self) -> bool:

@@ -7,7 +7,12 @@ from typing import Any
 from burnish.config import Recipe
 from burnish.config.model import LoraConfig
 from burnish.models import ModelSpec
-from burnish.models.lora.targets import ALL_LINEAR, adaptable_experts, refused_by_peft, target_modules
+from burnish.models.lora.targets import (
+    ALL_LINEAR,
+    adaptable_experts,
+    refused_by_peft,
+    target_modules,
+)
 from burnish.models.spec import meta_model
 from burnish.sampling.remote.checks import unserved_layers
 from burnish.utils.errors import InputError, join_names

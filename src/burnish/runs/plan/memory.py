@@ -138,6 +138,9 @@ class MemoryPlanner:
         limit = int(plan.recipe.train.max_memory or memory_limit(plan.hardware, plan.per_node))
         parts = self.policy.parts(work) | self._other_models(work)
         parts |= self._offloaded(work, parts["reference"])
+        if routing := self._routing_bytes(cached):
+            place = "host" if plan.hardware.device.type == "cuda" else "routing"
+            parts[place] = parts.get(place, 0) + routing
         return MemoryPlan(sizes, parts, limit, host_limit(plan.per_node))
 
     def _sampling(self, sizes: Mapping[str, Any]) -> tuple[int, int]:
@@ -166,6 +169,15 @@ class MemoryPlanner:
             busy = min(sizes.get(SLOTS, SHOWCASE_SLOTS), len(task.problems) * task.config.samples)
             slots, cached = max(slots, busy), max(cached, cache_tokens_for([task.longest] * busy))
         return slots, cached
+
+    def _routing_bytes(self, cached: int) -> int:
+        """Each response keeps its prompt's too. The engine's table for cached tokens doubles."""
+        recipe, algorithm = self.plan.recipe, self.plan.algorithm
+        if not (rollouts := algorithm.rollouts):
+            return 0
+        responses = (1 + recipe.engine.lag) * recipe.train.batch_size * rollouts.method.group_size
+        episode = min(algorithm.longest_row + rollouts.response_limit, self.longest)
+        return (responses * episode + 2 * cached) * self.policy.shape.routing_bytes
 
     def _offloaded(self, work: Workload, reference: int) -> dict[str, int]:
         """Only a GPU's memory is other than the host's."""

@@ -80,8 +80,9 @@ class PlanReport:
         on_device = {name: size for name, size in self.memory.items() if size and name != "host"}
         yield from (f"{name:<12}{format_gib(size):>11}" for name, size in on_device.items())
         yield f"{'peak':<12}{format_gib(self.peak_bytes):>11} of {format_gib(self.limit_bytes)}"
-        if pinned := self.memory["host"]:
-            yield f"{'host':<12}{format_gib(pinned):>11} of CPU memory, for offloaded activations"
+        if self.memory["host"]:
+            host = format_gib(self.memory["host"])
+            yield f"{'host':<12}{host:>11} of CPU memory, for offloaded activations and routing"
         yield f"{'on disk':<12}{format_gib(self.disk_bytes):>11}"
         if self.traffic_bytes:
             yield f"{'sent':<12}{format_gib(self.traffic_bytes):>11} by each process in each step"

@@ -24,7 +24,8 @@ def fit_or_refuse(planner: MemoryPlanner) -> MemoryPlan:
 
 def suggestions(planner: MemoryPlanner, memory: MemoryPlan) -> list[str]:
     if not memory.fits_host:
-        return [memory.host_shortage, f"Set {OFFLOADING}=auto."]
+        remedy = f"{OFFLOADING}=auto" if memory.sizes[OFFLOADING] else "model.router_replay=false"
+        return [memory.host_shortage, f"Set {remedy}."]
     return [] if memory.fits else [_too_large(planner.plan, memory), *_remedies(planner)]
 
 
@@ -84,7 +85,8 @@ def _changes(planner: MemoryPlanner) -> Iterator[tuple[str, MemoryPlanner]]:
             changed(shape=shape, quantization=model.packing),
         )
     elif may_pack and not model.stores_mxfp4:
-        yield "model.quantization=nf4", changed(quantization="nf4")
+        packed = replace(model, settings=model.settings.model_copy(update={"quantization": "nf4"}))
+        yield "model.quantization=nf4", changed(shape=measure_shape(packed), quantization="nf4")
     if (half := planner.longest // 2) >= EFFICIENT_TOKENS and not planner.plan.algorithm.rollouts:
         yield (
             f"train.max_length={half}",
