@@ -19,8 +19,9 @@ from burnish.models import choose_hardware, load_frozen, nf4, open_model, open_t
 from burnish.models.memory import MemoryEstimate, Workload, peak_bytes
 from burnish.models.moe.packed import Mxfp4Weights, Nf4Weights, PackedWeights
 from burnish.models.shape import measure_shape
+from burnish.runs.export import expert_shards
 from burnish.sampling import LocalEngine, Request, SamplingParams
-from tests.helpers import reference, tiny
+from tests.helpers import reference, tiny, vision
 from tests.helpers.adapter_checks import (
     assert_samples_as_it_scores,
     gradients,
@@ -29,6 +30,7 @@ from tests.helpers.adapter_checks import (
 from tests.helpers.compiling import compiling_cpu
 from tests.helpers.expert_checks import BOTH, LORA, assert_same_logprobs
 from tests.helpers.instruction_sets import TARGETS
+from tests.helpers.saved_models import weights
 from tests.helpers.training import lines, outcome
 
 pytestmark = pytest.mark.slow
@@ -145,6 +147,22 @@ def test_a_run_resumes_and_exports(offline, recipe, model_folder, method, precis
     assert burnish.export("adapter", "out", merge=True).logit_error < 1e-4
     if precision == "fp32":
         assert_same_logprobs(load_frozen(open_trained("run"), "cpu"), tiny.plain("out"))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "gpt_oss", "qwen3_5_moe"])
+def test_a_merge_expands_a_layer_at_a_time_and_keeps_the_stored_names(
+    offline, model_folder, tmp_path_factory, monkeypatch, kind
+):
+    has_tower = kind in vision.RECENT
+    base = vision.model_folder(kind, tmp_path_factory) if has_tower else model_folder(kind)
+    burnish.train(offline(), [*LORA, f"model.name={base}", "model.quantization=nf4"])
+    monkeypatch.setattr(expert_shards, "_SHARD_BYTES", 10**5)
+    monkeypatch.setattr("burnish.models.load.unpack_nf4_experts", pytest.fail)
+    monkeypatch.setattr("burnish.runs.export.convert._reload", pytest.fail)
+    assert burnish.export("run", "out", merge=True).logit_error < 1e-4
+    index = json.loads(Path("out/model.safetensors.index.json").read_text())
+    assert index["weight_map"].keys() == weights(base).keys()
+    assert_same_logprobs(load_frozen(open_trained("run"), "cpu"), tiny.plain("out"))
 
 
 def test_a_run_that_began_with_unquantized_experts_keeps_them(offline, monkeypatch):

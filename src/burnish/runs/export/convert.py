@@ -17,7 +17,12 @@ from burnish.models.files.bases import keep_copy
 from burnish.models.files.location import BASE_FILE, report_load_errors, stored_dtype
 from burnish.models.hf_config import context_length, load_config
 from burnish.models.load import load_fp32, to_stock_model
-from burnish.models.runtime import release_memory, without_progress_bars
+from burnish.models.moe.packed import PackedWeights
+from burnish.models.runtime import (
+    release_memory,
+    without_progress_bars,
+    without_transformers_warnings,
+)
 from burnish.models.save import save_adapter, save_full_model, save_metadata
 from burnish.models.vision.encoder import to_model_device
 from burnish.models.vision.processor import probe_picture
@@ -71,6 +76,7 @@ def convert(
                 "quantize: this model's experts are in four bits already. Leave it out."
             )
         model, probe = load_fp32(spec), _probe(spec)
+        expands = not quantize and any(isinstance(m, PackedWeights) for m in model.modules())
         trained, untuned = _outputs(model, probe), None
         if spec.adapter and model.active_peft_config.bias == "none":
             with model.disable_adapter():
@@ -85,11 +91,14 @@ def convert(
             number_format = quantize or str(chosen).removeprefix("torch.")
             form = f"{'merged model' if spec.adapter else 'model'}, {number_format}"
             rounding = quantize or ("exact" if chosen in (exact, torch.float32) else "half")
-            _write_full_model(model, spec, chosen, quantize, folder)
+            if expands:
+                save_metadata(write_expanded(model, chosen, folder), chosen, spec, folder)
+            else:
+                _write_full_model(model, spec, chosen, quantize, folder)
         del model
         release_memory()
-        if as_adapter or spec.stores_mxfp4:
-            reloaded = _reload_like_source(spec, folder)
+        if as_adapter or expands:
+            reloaded = _reload_in_burnish(spec, folder)
         else:
             reloaded = _reload(spec, folder, "auto" if quantize else torch.float32)
         error = _check_logits(_outputs(reloaded, probe), trained, untuned, rounding)
@@ -139,9 +148,6 @@ def _write_adapter(model: Any, spec: ModelSpec, folder: Path) -> None:
 def _write_full_model(
     model: Any, spec: ModelSpec, dtype: torch.dtype, quantize: str | None, folder: Path
 ) -> None:
-    if spec.stores_mxfp4:
-        save_metadata(write_expanded(model, dtype, folder), dtype, spec, folder)
-        return
     model = to_stock_model(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -191,9 +197,11 @@ def _reload(spec: ModelSpec, folder: Path, dtype: torch.dtype | str, **options: 
         )
 
 
-def _reload_like_source(spec: ModelSpec, folder: Path) -> Any:
-    """Load the export as the original was, so that expanded experts are read one at a time."""
+def _reload_in_burnish(spec: ModelSpec, folder: Path) -> Any:
+    """Load an adapter as the original was, or a model whose experts are read a layer at a time."""
     written = open_trained(str(folder), trust_remote_code=spec.settings.trust_remote_code)
+    if not written.adapter:
+        return load_fp32(replace(written, experts_on_disk=True))
     settings = written.settings.model_copy(update={"quantization": spec.settings.quantization})
     return load_fp32(replace(written, settings=settings))
 
@@ -212,6 +220,7 @@ def _probe(spec: ModelSpec) -> dict[str, Tensor]:
     return {"input_ids": torch.tensor([ids[: context_length(spec.config)]])}
 
 
+@without_transformers_warnings()  # It would recommend kernels, for this one short pass.
 def _outputs(model: Any, probe: dict[str, Tensor]) -> Tensor:
     """Return the centered logits, or a reward model's score at every position."""
     hf_model = model.get_base_model() if hasattr(model, "get_base_model") else model
