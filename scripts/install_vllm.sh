@@ -3,14 +3,14 @@
 #
 # With an NVIDIA GPU this is the ordinary `pip install vllm`. The makers publish no CPU kernels on
 # PyPI, so elsewhere (x86-64 Linux, AVX2, g++ 12) a few are compiled from their source. That is
-# enough for the tests' tiny Llama, whose heads have 64 channels, and for little else.
+# enough for the tests' tiny models, whose heads have 64 channels, and for little else.
 set -euo pipefail
 
 VLLM=0.30.0
 TORCH=2.13.0
-KERNELS=(activation cpu_attn layernorm pos_encoding spec_decode_utils utils torch_bindings)
+KERNELS=(activation cpu_attn cpu_fused_moe layernorm pos_encoding spec_decode_utils utils torch_bindings)
 # Operators whose sources are left out, because they need oneDNN or a newer compiler.
-LEFT_OUT='dnn|int8_quant|delta_rule|gdn|moe|mla_decode|conv1d|selective_state|mamba'
+LEFT_OUT='dnn|int8_quant|delta_rule|gdn|4bit|mla_decode|conv1d|selective_state|mamba'
 
 "${PYTHON:-python3}" -m venv "${1:?give the folder for the environment}"
 python="$(cd "$1" && pwd)/bin/python"

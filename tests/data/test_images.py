@@ -449,6 +449,27 @@ def test_rl_on_vllm_samples_what_the_local_engine_does(family, model, tmp_path_f
     assert server.routes.count("/reset_encoder_cache") == server.routes.count("/collective_rpc")
 
 
+def test_an_evaluation_sends_its_images_to_vllm(tmp_path_factory):
+    folder = vision.model_folder("qwen3_5", tmp_path_factory)
+    recipe = colour_recipe(folder, {"name": "sft"}, lora={"rank": 2})
+    burnish.train(recipe, ["precision=fp32", "train.steps=1", "output=tower"])
+    burnish.train(recipe, ["precision=fp32", "train.steps=1", "model.freeze_vision=true"])
+    task = {"name": "own", "data": "data/rows.jsonl", "reward": "exact", "max_new_tokens": 4}
+
+    def responses(model, **engine):
+        found = burnish.evaluate(model, task, engine=engine or None).tasks["own"].folder
+        return [line["response"] for line in lines(found / "responses.jsonl")]
+
+    with StandInEngine("vllm", folder) as server:
+        served = responses("run", name="vllm", url=server.url)
+        with pytest.raises(InputError, match="without the adapter on the vision tower"):
+            responses("tower", name="vllm", url=server.url)
+        with pytest.raises(InputError, match="sglang cannot be sent images"):
+            responses("run", name="sglang", url=server.url)
+    assert served == responses("run") and len({*served}) == 3
+    assert server.routes.count("/inference/v1/generate") == 2
+
+
 @pytest.mark.parametrize("family", vision.FAMILIES + vision.RECENT[:-1])
 def test_a_server_is_sent_the_templates_tokens_and_the_trainers_pixels(family, tmp_path_factory):
     folder = vision.model_folder(family, tmp_path_factory)

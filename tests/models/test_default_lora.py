@@ -86,6 +86,8 @@ def test_it_moves_every_projection_and_loads_in_peft_and_transformers(offline, f
         name.split(".", 3)[-1]
         for name, weight in before.named_parameters()
         if ".layers." in name
+        and "vision" not in name
+        and "rel_logits" not in name  # It is a table of positions.
         and weight.ndim > 1
         and not name.endswith((*ROUTERS, "conv1d.weight", "conv.conv.weight", "A_log"))
         and torch.equal(weight, merged.get_parameter(name))
@@ -124,6 +126,12 @@ def test_peft_runs_no_adapter_on_what_is_left_frozen(offline, family):
         run(base := family("dbrx"), target_modules=[], target_parameters=["mlp.w1"])
     _, warnings = planned(offline(), f"model.name={base}", LORA)
     assert "the experts stay frozen, since PEFT cannot run an adapter on them" in warnings
+
+
+def test_a_router_in_fp32_is_not_rounded_when_its_bf16_adapter_is_loaded(offline, model_folder):
+    burnish.train(offline("sft", "deepseek_v3"), [LORA, "train.steps=1", "precision=bf16"])
+    stored = tiny.plain(model_folder("deepseek_v3")).model.layers[1].mlp.gate.weight
+    assert torch.equal(load_frozen(open_trained("run"), "cpu").layers[1].mlp.gate.weight, stored)
 
 
 def test_mambas_fused_kernel_does_not_pass_the_adapter_by(model_folder, monkeypatch):
@@ -195,6 +203,7 @@ def test_with_a_server_the_default_is_what_it_serves(recipe, model_folder, engin
     assert lora.target_parameters == []
     assert f"leaves out {left_out}, which" in warnings and "may refuse" not in warnings
     assert "the experts stay frozen, since a server" in warnings
+    assert ("on a CPU, vLLM 0.30 computes experts wrongly" in warnings) == (engine == "vllm")
     _, warnings = planned(recipe, *settings, f"model.lora.target_modules=[{left_out}]")
     assert f"may refuse or ignore the adapter on {left_out}." in warnings
     with pytest.raises(burnish.InputError, match=r"target_parameters: .* Set it to \[\]"):

@@ -327,18 +327,42 @@ def test_a_servers_impossible_routing_is_dropped(routing):
     assert shape.checked(np.array(routing), 1) is None
 
 
-@pytest.mark.parametrize(("memory_share", "asks"), [(0.5, True), (None, False)])
-def test_vllm_is_asked_for_its_routing_on_a_gpu(
-    recipe, model_folder, monkeypatch, memory_share, asks
+@pytest.mark.parametrize(
+    ("setting", "asks"),
+    [
+        ("engine.args=[]", True),
+        ("engine.args=[--pipeline-parallel-size, '1']", True),
+        ("engine.args=[--pipeline-parallel-size, '2']", False),
+        ("engine.args=[-dcp=16]", False),
+        ("engine.args=[--kv-transfer-config.kv_role, kv_both]", False),
+        ("model.config.sliding_window=8", False),
+        ("model.router_replay=false", False),
+    ],
+)
+def test_vllm_is_asked_for_its_routing_where_it_can_give_it(
+    recipe, model_folder, monkeypatch, setting, asks
 ):
     def start(engine, spec, *_):
-        raise InputError(" ".join(VllmClient.arguments(replace(spec, memory_share=memory_share))))
+        raise InputError(" ".join(VllmClient.arguments(spec)))
 
     monkeypatch.setattr("burnish.sampling.remote.launch.start_replicas", start)
-    settings = [f"model.name={model_folder('mixtral')}", "engine.name=vllm"]
+    settings = [f"model.name={model_folder('mixtral')}", "engine.name=vllm", setting]
     with pytest.raises(InputError, match=r"^serve") as raised:
         burnish.train(recipe, [*settings, f"engine.command={sys.executable}"])
     assert ("--enable-return-routed-experts" in str(raised.value)) == asks
+
+
+def test_plan_counts_the_routing_on_the_host(recipe, model_folder):
+    settings = [f"model.name={model_folder('mixtral')}", "engine.name=vllm"]
+    settings += ["train.batch_size=3", "method.group_size=4", "sampling.max_new_tokens=38"]
+
+    def memory(*others):
+        return burnish.plan(recipe, [*settings, *others]).memory
+
+    # A prompt has 11 tokens, and each takes a byte for its two experts in two layers.
+    expected = 3 * 4 * (11 + 38) * 2 * 2
+    assert memory()["routing"] == expected and "routing" not in memory("model.router_replay=false")
+    assert memory("device=cuda", "precision=bf16", "engine.lag=1")["host"] == 2 * expected
 
 
 def test_asking_for_replay_where_it_cannot_act_is_refused(recipe, offline):

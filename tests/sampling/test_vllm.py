@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -23,9 +24,9 @@ from burnish.sampling.remote.replica import Replica, ReplicaLimits
 from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.vllm import VllmClient
 from burnish.utils.errors import ServiceUnavailable
-from tests.helpers import tiny
+from tests.helpers import tiny, vision
 from tests.helpers.agents import AGENTS
-from tests.helpers.training import by_position, lines, start, train_with
+from tests.helpers.training import by_position, lines, start, train_with, write_rows
 
 pytestmark = pytest.mark.engines
 
@@ -33,7 +34,8 @@ ON_GPU = torch.cuda.is_available()
 # On a GPU, vLLM's adapter kernels need half precision.
 DTYPE, PRECISION = ("float16", "fp16") if ON_GPU else ("float32", "fp32")
 GAP = 2e-2 if ON_GPU else 1e-4
-ARGS = ["--enforce-eager", "--max-num-batched-tokens", "512"]
+# The CPU build dies if it has to read the prompt of a request with a seed in several steps.
+ARGS = ["--enforce-eager", "--max-num-batched-tokens", "2048"]
 # With an adapter slot on the head, the CPU build dies when it is asked to score a prompt.
 LAYERS = ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 ON_CPU = {
@@ -299,3 +301,60 @@ def test_a_loop_of_ones_own_samples_on_a_server_that_it_starts(recipe, program):
             for response, logprobs in zip(group[1:], found, strict=True):
                 assert response.logprobs == pytest.approx(logprobs.tolist(), abs=10 * GAP)
             trainer.optim_step(1e-3)
+
+
+def test_a_server_that_burnish_starts_returns_the_routing_that_is_replayed(
+    program, tmp_path, monkeypatch
+):
+    """The long prompt is cached for all responses but the first."""
+
+    async def only_label(client, label, folder):
+        await client.post("/update_weight_version", new_version=label)
+
+    if not ON_GPU:  # It would not pack the experts again. It has these weights from its start.
+        monkeypatch.setattr(VllmClient, "load_model", only_label)
+    sizes = {"head_dim": 64, "num_hidden_layers": 3, "num_local_experts": 8, "mlp_only_layers": [0]}
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe", **sizes)
+    with burnish.Trainer(model, precision=PRECISION, max_length=400) as trainer:
+        remote = trainer.sampler({"name": "vllm", "command": program, "args": ARGS})
+        (group,) = remote.sample([LONG_PROMPT], 3, max_new_tokens=6, seed=0)
+        episodes = [burnish.Episode.from_response(r, advantage=1.0) for r in group]
+        found = trainer.forward_backward(episodes, "ppo").target_logprobs
+    for response, logprobs in zip(group, found, strict=True):
+        tokens = torch.tensor([[*LONG_PROMPT, *response.tokens[:-1]]])
+        scores = tiny.plain(model)(tokens, output_router_logits=True).router_logits
+        expected = torch.stack(scores, 1).topk(2).indices.sort().values.numpy()
+        assert (np.sort(response.routing) == expected).mean() > (0.9 if ON_GPU else 0.999)
+        assert response.logprobs == pytest.approx(logprobs.tolist(), abs=10 * GAP)
+
+
+def on_pictures(model):
+    """Return settings for rows with two pictures, one, and none."""
+    for seed in range(2):
+        vision.noise(seed, 24, 16 + 8 * seed).save(f"{seed}.png")
+    rows = [{"prompt": "what?", "images": [f"{n}.png" for n in range(count)]} for count in range(3)]
+    write_rows("pictures.jsonl", [row | {"answer": "1"} for row in rows])
+    return [f"model.name={model}", "data.train=pictures.jsonl", "train.batch_size=3"]
+
+
+def test_rl_with_images_follows_a_vision_tower_that_is_trained(recipe, program):
+    """Each step shows the same pictures, so features that the server kept would be stale."""
+    model = vision.save_model("idefics", "idefics3", head_dim=64)
+    settings = [*on_pictures(model), "train.steps=3", "optimizer.lr=3e-3"]
+    metrics = train_with(recipe, by_position, *settings, *own_server(program)).metrics
+    assert all(line["sampler_gap"] < 10 * GAP < line["grad_norm"] for line in metrics)
+
+
+def test_an_adapter_is_evaluated_on_images_as_by_the_local_engine(recipe, program):
+    model = vision.save_model("idefics", "idefics3", head_dim=64)
+    settings = ["model.lora.rank=4", "model.freeze_vision=true", "optimizer.lr=1e-2"]
+    train_with(recipe, by_position, *on_pictures(model), *settings, "train.steps=1")
+    task = {"name": "own", "data": "pictures.jsonl", "reward": "exact", "max_new_tokens": 6}
+    task |= {"temperature": 0}
+
+    def responses(engine):
+        found = burnish.evaluate("run", task, engine=engine, precision=PRECISION).tasks["own"]
+        return [line["response"] for line in lines(found.folder / "responses.jsonl")]
+
+    served = responses({"name": "vllm", "command": program, "args": ARGS})
+    assert served == responses(None) and len({*served}) == 3

@@ -23,6 +23,7 @@ from burnish.models.runtime import release_memory, reusing_memory
 from burnish.sampling import LocalEngine, Request, Response, SamplingParams, Session
 from burnish.sampling.remote import CLIENTS
 from burnish.sampling.remote.adapter_check import check_adapter
+from burnish.sampling.remote.checks import check_takes_images
 from burnish.sampling.remote.client import LABEL_PREFIX, ImagePrompt, WeightSnapshot
 from burnish.sampling.remote.images import image_prompt
 from burnish.sampling.remote.launch import needs_rounding, open_pool
@@ -123,6 +124,7 @@ class LazyEngine:
             slots=self.slots(self.tasks[0]),
             longest=max(task.longest for task in self.tasks),
             log_dir=self.folder,
+            takes_images=_has_images(self.tasks),
         )
         label = f"{owner}-model"
         weights = WeightSnapshot(Path(base.name), label, owner, version=0, is_adapter=False)
@@ -155,8 +157,8 @@ class LazyEngine:
 
 def check_servable(model: EvalModel, engine: EngineConfig, tasks: Sequence[EvalTask]) -> None:
     source, settings, client = model.source, model.source.settings, CLIENTS[engine.name]
-    if any(problem.images for task in tasks for problem in task.problems):
-        raise InputError("engine: a server cannot be sent images. Use the local engine.")
+    if _has_images(tasks):
+        check_takes_images(source, engine.name)
     unsupported = source.adapter and settings.lora and client.unservable_in(settings.lora)
     altered = settings.config or settings.quantization == "nf4" or source.tokens.new
     if unsupported or altered or needs_rounding(source.base, model.hardware.dtype):
@@ -167,6 +169,10 @@ def check_servable(model: EvalModel, engine: EngineConfig, tasks: Sequence[EvalT
     reason = client.unsupported_lora(model.hardware.device.type, model.precision)
     if reason and source.adapter and engine.starts_servers:
         raise InputError(f"{reason}.")
+
+
+def _has_images(tasks: Sequence[EvalTask]) -> bool:
+    return any(problem.images for task in tasks for problem in task.problems)
 
 
 def _download(location: Location) -> Path:

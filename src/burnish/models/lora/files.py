@@ -74,6 +74,11 @@ def read_adapter(adapter: Location, model: Any) -> tuple[Any, dict[str, Tensor]]
     return _for_multimodal_model(config, model, rename) if is_text_only else config, weights
 
 
+def adapts_tower(adapter: Location, model: Any) -> bool:
+    towers = tuple(f"{_PREFIX}{path}." for path in paths_of(model, tower_parts(model)))
+    return any(name.startswith(towers) for name in read_adapter(adapter, model)[1])
+
+
 def set_adapter_weights(adapted: Any, weights: Mapping[str, Tensor], adapter: Location) -> None:
     """Load the weights, and refuse names that do not match, which PEFT would skip in silence."""
     from peft import set_peft_model_state_dict

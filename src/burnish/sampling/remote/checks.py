@@ -8,7 +8,9 @@ import torch
 
 from burnish.config.engine import EngineConfig
 from burnish.models import Hardware, ModelSpec
-from burnish.models.shape import trainable_meta_model
+from burnish.models.lora.files import adapts_tower
+from burnish.models.lora.targets import expert_weights
+from burnish.models.shape import meta_model, trainable_meta_model
 from burnish.sampling.protocol import SamplingParams
 from burnish.sampling.remote import CLIENTS
 from burnish.sampling.remote.launch import engine_gpus, find_program, needs_rounding
@@ -36,6 +38,17 @@ def unserved_layers(model: ModelSpec, engine: str) -> list[str]:
         if any(p.requires_grad for p in module.parameters(recurse=False))
     )
     return sorted({name for name in adapted if not CLIENTS[engine].adapts(name)})
+
+
+def check_takes_images(model: ModelSpec, engine: str) -> None:
+    """Refuse an engine that takes none, and a stored adapter that reaches the vision tower."""
+    if not CLIENTS[engine].takes_images:
+        raise InputError(f"engine.name: {engine} cannot be sent images. Set it to vllm or local.")
+    if model.adapter and model.settings.lora and adapts_tower(model.adapter, meta_model(model)):
+        raise InputError(
+            "engine: a server would sample without the adapter on the vision tower. Use the local "
+            "engine, or what `burnish export --merge` makes of it."
+        )
 
 
 @dataclass(frozen=True)
@@ -69,9 +82,7 @@ class EngineSpec:
             raise InputError(f"{faults[0]}.")
 
     def check_images(self) -> None:
-        model, name = self.model, self.config.name
-        if not CLIENTS[name].takes_images:
-            raise InputError(f"engine.name: {name} cannot be sent images. Set it to vllm or local.")
+        check_takes_images(model := self.model, self.config.name)
         if model.settings.lora and not model.freezes_tower:
             raise InputError(
                 "model.freeze_vision: a server would sample without the adapter on the vision "
@@ -84,6 +95,12 @@ class EngineSpec:
             yield (
                 f"model.lora.target_modules: {self.config.name} may refuse or ignore the adapter "
                 f"on {join_names(layers)}. Leave them out, or set engine.name=local."
+            )
+        on_cpu = self.config.name == "vllm" and self.config.starts_servers and not self._on_gpus
+        if on_cpu and expert_weights(meta_model(self.model)):
+            yield (
+                "engine: on a CPU, vLLM 0.30 computes experts wrongly once it has been sent new "
+                "weights, and needs Triton to run an adapter beside them. Set engine.name=local."
             )
         if self.shares_gpus:
             yield (

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
 import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,6 +28,10 @@ log = logging.getLogger(__name__)
 _FRACTION_ALONE, _FRACTION_BESIDE_TRAINING = 0.85, 0.4
 _SPARE_POSITIONS = 8  # SGLang keeps a few positions of its context for itself.
 _OPEN_FILES = 2**16
+_EXCLUDES_ROUTING = re.compile(
+    r"(-pp|-dcp|-pcp|--(pipeline|decode.context|prefill.context).parallel.size"
+    r"|--kv.(transfer.config|offloading.size))( (?!1 )|\.)"
+)
 
 
 def open_pool(
@@ -44,6 +50,7 @@ def open_pool(
     sleeps: bool = False,
     shares_gpus: bool = False,
     returns_routing: bool = False,
+    takes_images: bool = False,
 ) -> ReplicaPool:
     """Return a connected pool whose servers all take sequences of `longest` tokens.
 
@@ -54,6 +61,7 @@ def open_pool(
     _raise_open_file_limit()
     lora = source.settings.lora if weights or source.adapter else None
     full_weights = str(weights.folder) if weights and not weights.is_adapter else None
+    takes_images = takes_images or bool(weights and source.expects_images)
     spec = LaunchSpec(
         model=full_weights or source.base.name,
         revision=None if full_weights else source.base.commit,
@@ -67,8 +75,8 @@ def open_pool(
         sleeps=sleeps,
         trust_remote_code=source.settings.trust_remote_code,
         sampling=sampling or SamplingParams(max_new_tokens=1),
-        returns_routing=returns_routing,
-        processor=source.settings.processor if weights and source.expects_images else None,
+        returns_routing=returns_routing and _can_return_routing(engine, source.config),
+        processor=source.settings.processor if takes_images else None,
     )
     servers = engine.url or start_replicas(engine, spec, log_dir, closing)
     limits = ReplicaLimits(slots=slots, timeout=engine.timeout, max_wait=engine.max_wait)
@@ -147,6 +155,20 @@ def device_variables(engine: EngineConfig, replica: int) -> dict[str, str]:
     if max(gpus) >= len(names):
         raise InputError(f"engine.devices: GPU {max(gpus)} is not visible. Ask for fewer.")
     return {"CUDA_VISIBLE_DEVICES": ",".join(names[index] for index in gpus)}
+
+
+def _can_return_routing(engine: EngineConfig, config: Any) -> bool:
+    """vLLM keeps it beside a full-attention layer's cache, and without one it does not start.
+
+    Nor does it with a cache that is spread over several processes or machines.
+    """
+    text = config.get_text_config()
+    if kinds := getattr(text, "layer_types", None):
+        has_window = "sliding_attention" in kinds and "full_attention" not in kinds
+    else:
+        has_window = bool(getattr(text, "sliding_window", None))
+    arguments = "".join(f"{argument.replace('=', ' ')} " for argument in engine.args)
+    return not has_window and not _EXCLUDES_ROUTING.search(arguments)
 
 
 def _replica_gpus(engine: EngineConfig, replica: int) -> list[int]:

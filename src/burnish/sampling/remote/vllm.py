@@ -54,7 +54,7 @@ class VllmClient(client.EngineClient):
             "enable-lora": bool(rank),
             "max-lora-rank": rank and next((n for n in _LORA_RANKS if n >= rank), rank),
             "enable-sleep-mode": spec.sleeps and spec.memory_share is not None,
-            "enable-return-routed-experts": spec.returns_routing and spec.memory_share is not None,
+            "enable-return-routed-experts": spec.returns_routing,
             "enable-scale-out": spec.processor is not None,
             "mm-processor-kwargs": json.dumps(spec.processor) if spec.processor else None,
             "trust-remote-code": spec.trust_remote_code,
