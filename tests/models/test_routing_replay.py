@@ -362,7 +362,8 @@ def test_plan_counts_the_routing_on_the_host(recipe, model_folder):
     # A prompt has 11 tokens, and each takes a byte for its two experts in two layers.
     expected = 3 * 4 * (11 + 38) * 2 * 2
     assert memory()["routing"] == expected and "routing" not in memory("model.router_replay=false")
-    assert memory("device=cuda", "precision=bf16", "engine.lag=1")["host"] == 2 * expected
+    on_a_gpu = "device=cuda", "train.max_memory=8GiB"
+    assert memory(*on_a_gpu, "engine.lag=1")["host"] == 2 * expected
 
 
 def test_asking_for_replay_where_it_cannot_act_is_refused(recipe, offline):

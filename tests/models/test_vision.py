@@ -143,7 +143,7 @@ def test_the_sampler_agrees_with_the_stock_model_and_the_trainer(folder, replaye
     policy = load(folder)
     if not replayed:
         monkeypatch.setattr(decode_step, "may_capture", lambda *_: False)
-    elif policy.hardware.matmul.native:
+    elif policy.hardware.matmul.native and "moe" not in folder:  # Routing depends on the data.
         assert decode_step.may_capture(policy)
     prompts, plain = prompts_for(folder), vision.plain_model(folder)
     requests = [Request(p.tokens, (n, n + 10, n + 20), p.images) for n, p in enumerate(prompts)]
@@ -199,7 +199,7 @@ def test_the_tokens_are_the_stock_processors_in_any_process(folder):
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
 def test_a_scalar_head_reads_the_same_model_and_is_saved(folder, lora, tmp_path):
-    if "gemma4" in folder:
+    if "gemma4" in folder or "moe" in folder:
         pytest.skip("transformers has no scoring head for it")
     source = spec_for(folder, value_head=True, lora=lora)
     critic, _ = load_policy(source, choose_hardware("cpu", "fp32"), 512)

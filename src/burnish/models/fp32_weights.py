@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.models.matmul import widened
+from burnish.models.matmul import is_linear, weight_of, widened
 
 
 def stays_in_fp32(hf_model: Any, name: str) -> bool:
@@ -26,7 +26,7 @@ def compute_in_fp32(hf_model: Any) -> None:
     transformers does the same as it loads the saved model.
     """
     for module, name in [*_owners(hf_model)]:
-        if type(module) is nn.Linear:
+        if is_linear(module):
             module.forward = partial(_linear, module)
         elif getattr(module, name).requires_grad and not isinstance(module, nn.Embedding):
             module.forward = partial(_with_widened, module, name, module.forward)
@@ -56,6 +56,6 @@ def _with_widened(
         module._parameters[name] = weight
 
 
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+def _linear(layer: Any, x: Tensor) -> Tensor:
     bias = None if layer.bias is None else widened(layer.bias)
-    return F.linear(widened(x), widened(layer.weight), bias).to(x.dtype)
+    return F.linear(widened(x), widened(weight_of(layer)), bias).to(x.dtype)

@@ -6,7 +6,8 @@ from typing import Any
 
 from burnish.config.model import LoraConfig
 from burnish.models.memory import ShardingPlan
-from burnish.models.shape import measure_shape
+from burnish.models.nf4_targets import measure_nf4
+from burnish.models.shape import measure_shape, meta_model
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan
 from burnish.trainer.sizes import EFFICIENT_TOKENS, OFFLOADING, MemoryPlan
@@ -85,8 +86,8 @@ def _changes(planner: MemoryPlanner) -> Iterator[tuple[str, MemoryPlanner]]:
             changed(shape=shape, quantization=model.packing),
         )
     elif may_pack and not model.stores_mxfp4:
-        packed = replace(model, settings=model.settings.model_copy(update={"quantization": "nf4"}))
-        yield "model.quantization=nf4", changed(shape=measure_shape(packed), quantization="nf4")
+        shape = replace(policy.shape, nf4=measure_nf4(meta_model(model), model))
+        yield "model.quantization=nf4", changed(shape=shape, quantization="nf4")
     if (half := planner.longest // 2) >= EFFICIENT_TOKENS and not planner.plan.algorithm.rollouts:
         yield (
             f"train.max_length={half}",
