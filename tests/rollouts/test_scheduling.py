@@ -1,18 +1,23 @@
 """When episodes take their turns, and which of them a step learns from."""
 
+import asyncio
 import json
 import random
 import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import burnish
 from burnish.algorithms.policy_gradient import PolicyGradient
 from burnish.rollouts import asynchronous
+from burnish.rollouts.lockstep import Lockstep
+from burnish.rollouts.scheduler import gather
 from burnish.rollouts.trajectory import flatten_groups
+from burnish.sampling import Job, Request, SamplingParams
 from tests.helpers import reference
 from tests.helpers.engine_runs import on
 from tests.helpers.fake_engines import StandInEngine
@@ -58,6 +63,27 @@ def test_by_default_the_timing_of_tools_changes_no_bit(recipe, game):
         settings = ["precision=bf16", "method.updates=2", "train.steps=2", f"output={output}"]
         train_in(recipe, game, dawdle, *settings)
     assert outcome("run") == outcome("again")
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_all_choices_of_a_call_are_in_one_round_whichever_episode_asks_last(late):
+    rounds = []
+
+    def submit(jobs):
+        rounds.append([job.requests[0].seeds[0] for job in jobs])
+        for job in jobs:
+            job.finish([])
+
+    lockstep = Lockstep(SimpleNamespace(in_lockstep=True, submit=submit), 2, 2, None, print)
+
+    async def play(episode):
+        await asyncio.sleep(0.01 * (episode == late))
+        jobs = [Job([Request((1,), (2 * episode + n,))], SamplingParams(1)) for n in range(2)]
+        await gather(lockstep.sample(episode, job) for job in jobs)
+        lockstep.leave()
+
+    asyncio.run(gather(map(play, range(2))))
+    assert rounds == [[0, 1, 2, 3]]
 
 
 @pytest.mark.parametrize("engine", ["local", "vllm", "two processes"])

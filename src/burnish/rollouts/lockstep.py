@@ -32,7 +32,7 @@ class Lockstep:
         self._is_on = scheduler.in_lockstep
         self._held: dict[Job, int] = {}
         self._sampling: set[Job] = set()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
 
     async def sample(self, episode: int, job: Job) -> Groups:
         if not self._is_on:
@@ -52,8 +52,12 @@ class Lockstep:
         self._advance()
 
     def _advance(self) -> None:
+        """Decide once the loop is free, so that a call's several choices are in the same round."""
         if self._timer:
             self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_soon(self._decide)
+
+    def _decide(self) -> None:
         if self._sampling or not self._held:
             return
         if len({*self._held.values()}) >= min(self._unfinished, self._concurrency):
