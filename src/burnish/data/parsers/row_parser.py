@@ -96,7 +96,8 @@ class RowParser:
             dropped = "lacking a right or a wrong response"
         if self._placed is not None and "prompt" not in self._placed and "prompt" in columns:
             fields.used -= {columns["prompt"]} if isinstance(items[0].prompt, str) else set()
-        if not (bare or fields.used.issuperset(entries)):
+        # An environment or an agent that may write the prompt is given every column.
+        if not (self._may_lack_prompt or fields.used.issuperset(entries)):
             self._note_unread(entries, fields, items)
         if items and isinstance(items[0], PairExample) and self._kind == "text":
             notes.add("is a pair, of which sft learns the chosen side")
