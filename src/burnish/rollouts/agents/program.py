@@ -130,10 +130,11 @@ def _last_lines(stream: IO[bytes]) -> list[str]:
 
 
 def _parse(line: str) -> Any:
-    """Read JSON, or what Python's `print` writes. Any other line is an answer."""
+    """Read a result as JSON, or as Python's `print` writes it. Any other line is an answer."""
     for read in (json.loads, float, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return read(line)
+            if isinstance(result := read(line), Real | dict | str | None):
+                return result
     return line
 
 
