@@ -35,6 +35,16 @@ def named(row, base_url, api_key):
 def answers(row, base_url, api_key):
     return f"{talk(row, base_url, api_key)}."
 
+def counts(row, base_url, api_key):
+    return int(talk(row, base_url, api_key, turns=1))
+
+def dictates(row, base_url, api_key):
+    """Outside the training rows, it leaves the model no choice of any token."""
+    schema = {"enum": ["a", "b"] if "answer" in row else ["a"]}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    body = {"messages": [{"role": "user", "content": row["prompt"]}], "response_format": form}
+    post(base_url, api_key, json.dumps(body).encode())
+
 def forks(row, base_url, api_key):
     """It tries twice, goes on from the second try, and asks a sub-agent."""
     question = [{"role": "user", "content": row["prompt"]}]

@@ -1,7 +1,9 @@
 """Training a user's own program through the recording endpoint."""
 
+import asyncio
 import json
 import runpy
+import shutil
 import sys
 import time
 import uuid
@@ -14,11 +16,14 @@ import pytest
 import burnish
 from burnish.algorithms.policy_gradient import PolicyGradient
 from burnish.rollouts.agents import host
+from burnish.rollouts.agents.program import Outcome, Program
 from burnish.rollouts.agents.runner import AgentRunner
 from burnish.utils.process_tree import is_alive
+from tests.helpers import tiny
 from tests.helpers.agents import AGENTS
 from tests.helpers.engine_runs import assert_same_training, on
 from tests.helpers.fake_engines import StandInEngine
+from tests.helpers.parrot_model import save_parrot
 from tests.helpers.training import command, interrupt_at, lines, outcome, start, write_rows
 
 pytestmark = pytest.mark.slow
@@ -102,6 +107,45 @@ def test_named_rewards_are_summed_and_an_answer_goes_to_the_recipes_rewards(reci
     burnish.train(recipe, [*agent, "agent=agent.py:answers", "reward=rewards.py:size"])
     for sample in lines("run/samples.jsonl"):
         assert sample["response"].endswith(".") and sample["reward"] == len(sample["response"])
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("0.5", Outcome({"agent": 0.5})),
+        ("True", Outcome({"agent": 1.0})),
+        ("{'a': 1, 'b': False}", Outcome({"a": 1.0, "b": 0.0})),
+        ('"42"', Outcome(answer="42")),
+        ("null", Outcome()),
+        *((text, Outcome(answer=text)) for text in ("Paris", "1,000", "[2, 3]", "(1, 2)", "...")),
+    ],
+)
+def test_a_commands_last_line_is_a_reward_or_else_an_answer(line, expected):
+    assert asyncio.run(Program(["echo", line]).run({}, "", "")) == expected
+
+
+def test_distillation_needs_no_reward_from_an_agent(recipe, agent):
+    settings = ["agent=agent.py:answers", "method.name=distill", "model.name=student"]
+    shutil.copytree("model", "student")
+    teacher = tiny.plain("model")
+    teacher.lm_head.bias.data[tiny.EOS] += 1
+    teacher.save_pretrained("model")
+    for line in burnish.train(recipe, [*agent, *settings, "method.teacher=model"]).metrics:
+        assert line["agent_failures"] == line["unscored"] == 0 and line["grad_norm"] > 0
+
+
+def test_a_held_out_episode_of_forced_tokens_alone_is_not_shown_to_the_teacher(recipe, agent):
+    model = save_parrot("parrot", "no")
+    settings = ["agent=agent.py:dictates", "method.name=distill", "data.eval=test.jsonl"]
+    settings += [f"model.name={model}", f"method.teacher={model}", "train.steps=1"]
+    (line,) = burnish.train(recipe, [*agent, *settings]).metrics
+    assert line["eval_response_length"] == 0 < line["response_length"]
+
+
+def test_an_answer_that_is_taken_for_a_reward_is_warned_of_once(recipe, agent, caplog):
+    settings = [*agent, "agent=agent.py:counts", "reward=exact"]
+    burnish.train(recipe, [*settings, f"model.name={save_parrot('parrot', '42')}"])
+    assert caplog.text.count("a number counts as a reward") == 1
 
 
 def test_an_agent_that_runs_into_a_limit_does_no_better_than_the_rest(recipe, agent):

@@ -13,6 +13,9 @@ from burnish.config.data import DataConfig
 from burnish.data import load_prompts
 from burnish.trainer import Trainer
 from tests.helpers import texts, vision
+from tests.helpers.agents import AGENTS
+from tests.helpers.engine_runs import assert_same_training, on
+from tests.helpers.fake_engines import StandInEngine
 from tests.helpers.tool_episodes import caller_recipe, results_in, trained, written_call
 from tests.helpers.training import interrupt_at, lines, outcome, write_rows
 
@@ -41,6 +44,10 @@ class Shop:
 class Museum:
     def reset(self, **row):
         return "Look around."
+
+class Critic(Museum):
+    def get_reward(self):
+        return None
 
 async def greet(name: str) -> str:
     """Greet someone.
@@ -157,9 +164,23 @@ def test_a_recipe_that_cannot_work_is_refused_before_training(environment, rewar
     assert not Path("run/metrics.jsonl").exists()
 
 
+def test_distillation_learns_in_a_class_that_gives_no_reward():
+    recipe = caller_recipe(REPLIES, {"name": "shop.py:Museum", "max_turns": 2}, ROWS)
+    teacher = vision.tiny.plain(shutil.copytree("caller", "teacher"))
+    teacher.lm_head.weight.data[-1] *= 1.1
+    teacher.save_pretrained("teacher")
+    metrics = burnish.train(recipe, ["method.name=distill", "method.teacher=teacher"]).metrics
+    assert all(line["grad_norm"] > 0 and not line["unscored"] for line in metrics)
+
+
+def test_an_episode_that_nothing_gives_a_reward_is_counted_as_unscored():
+    recipe = caller_recipe(REPLIES, {"name": "shop.py:Critic", "max_turns": 2}, ROWS)
+    assert [line["unscored"] for line in burnish.train(recipe).metrics] == [4, 4]
+
+
 def test_a_prompt_is_optional_only_where_something_else_opens_the_episode():
     system, empty = {"role": "system", "content": "Be brief."}, {"role": "user", "content": ""}
-    rows = [{"prompt": "Hi", "answer": 1}, {"goal": 2, "answer": 2}, {"prompt": ""}]
+    rows = [{"prompt": "Hi", "answer": 1, "goal": 1}, {"goal": 2, "answer": 2}, {"prompt": ""}]
     rows += [{"prompt": [empty]}, {"prompt": [system, empty]}, {"prompt": "Again"}]
     data = DataConfig(train=write_rows("mixed.jsonl", rows))
     prompts = load_prompts(data, texts.ENCODER, 100, needs_prompt=False)["train"]
@@ -208,18 +229,16 @@ class Gallery:
 """
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
-def test_an_environments_images_are_trained_on_and_survive_a_resume_with_a_lag(
-    recipe, monkeypatch, tmp_path, family
-):
-    monkeypatch.setenv("BURNISH_DATA_CACHE", str(cache := tmp_path / "cache"))
-    Path("gallery.py").write_text(GALLERY)
+def save_viewer(family):
+    """Half of all tokens end a turn."""
     vision.save_model("model", family)
-    # Half of all tokens end a turn.
     stops = {"eos_token_id": [vision.tiny.EOS, *range(30, vision.PLACEHOLDER)]}
     Path("model/generation_config.json").write_text(json.dumps(stops))
-    settings = ["model.name=model", "reward=[]", "engine.lag=1", "train.steps=3"]
-    settings += ["environment={name: gallery.py:Gallery, max_turns: 2, max_tokens: 100}"]
+
+
+@pytest.fixture
+def image_counts(monkeypatch):
+    """The numbers of images that trained sequences hold."""
     counts, update = set(), Trainer.forward_backward
 
     def counting(trainer, episodes, *arguments, **options):
@@ -227,8 +246,80 @@ def test_an_environments_images_are_trained_on_and_survive_a_resume_with_a_lag(
         return update(trainer, episodes, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "forward_backward", counting)
+    return counts
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_an_environments_images_are_trained_on_and_survive_a_resume_with_a_lag(
+    recipe, monkeypatch, tmp_path, image_counts, family
+):
+    monkeypatch.setenv("BURNISH_DATA_CACHE", str(cache := tmp_path / "cache"))
+    Path("gallery.py").write_text(GALLERY)
+    save_viewer(family)
+    settings = ["model.name=model", "reward=[]", "engine.lag=1", "train.steps=3"]
+    settings += ["environment={name: gallery.py:Gallery, max_turns: 2, max_tokens: 100}"]
     metrics = burnish.train(recipe, [*settings, "output=whole"]).metrics
-    assert 2 in counts and metrics[0]["sampler_gap"] < 1e-4 and "reward_digits" in metrics[0]
+    assert 2 in image_counts and metrics[0]["sampler_gap"] < 1e-4 and "reward_digits" in metrics[0]
+    interrupt_at(monkeypatch, PolicyGradient, "step", 2)
+    with pytest.raises(burnish.Interrupted):
+        burnish.train(recipe, settings)
+    shutil.rmtree(cache)
+    burnish.train(recipe, settings)
+    assert outcome("run") == outcome("whole")
+
+
+def assert_alike_elsewhere(recipe, model, *settings):
+    burnish.train(recipe, [*settings, "output=local"])
+    with StandInEngine("vllm", model) as server:
+        server.context = 4096
+        burnish.train(recipe, [*settings, *on(server), "method.importance=none", "output=served"])
+    burnish.train(recipe, [*settings, "parallel.processes=2", "output=two"])
+    for output in ("served", "two"):
+        metrics = assert_same_training(output, "local")
+        assert all(m["sampler_gap"] < 1e-4 and not m["environment_failures"] for m in metrics)
+        assert any(m["turns"] > 1 and m["grad_norm"] > 0 for m in metrics)
+
+
+def test_tools_train_alike_on_a_server_and_with_two_processes():
+    environment = {"name": "shop.py:Shop", "tools": ["shop.py:greet"], "max_turns": 3}
+    assert_alike_elsewhere(caller_recipe(REPLIES, environment, ROWS, ["shop.py:thrift"]), "caller")
+
+
+def test_an_environments_images_train_alike_on_a_server_and_with_two_processes(recipe):
+    Path("gallery.py").write_text(GALLERY)
+    save_viewer("qwen3_vl")
+    environment = "environment={name: gallery.py:Gallery, max_turns: 2, max_tokens: 100}"
+    settings = ["model.name=model", "reward=[]", "train.steps=2", environment]
+    assert_alike_elsewhere(recipe, "model", *settings)
+
+
+VIEWER = """
+def looks(row, base_url, api_key):
+    import base64
+    data = base64.b64encode(open(row["screen"], "rb").read()).decode()
+    screen = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    first = ask(base_url, api_key, row["prompt"])
+    last = ask(base_url, api_key, [*row["prompt"], first, {"role": "user", "content": [screen]}])
+    return len(first["content"] + last["content"])
+"""
+
+
+def test_an_agent_sends_its_rows_images_and_its_own_and_resumes_with_a_lag(
+    recipe, monkeypatch, tmp_path, image_counts
+):
+    monkeypatch.setenv("BURNISH_DATA_CACHE", str(cache := tmp_path / "cache"))
+    Path("agent.py").write_text(AGENTS + VIEWER)
+    save_viewer("qwen2_5_vl")
+    for seed, name in enumerate(("a.png", "b.bmp", "screen.png")):
+        vision.noise(seed).save(name)
+    parts = [[{"type": "image", "image": name}] for name in ("a.png", "b.bmp")]
+    rows = [{"prompt": [{"role": "user", "content": p}], "screen": "screen.png"} for p in parts]
+    write_rows("train.jsonl", rows)
+    settings = ["model.name=model", "reward=[]", "engine.lag=1", "train.steps=3"]
+    settings += ["agent=agent.py:looks"]
+    metrics = burnish.train(recipe, [*settings, "output=whole"]).metrics
+    assert max(image_counts) == 2 and 0 not in image_counts
+    assert metrics[0]["sampler_gap"] < 1e-4 and not any(m["agent_failures"] for m in metrics)
     interrupt_at(monkeypatch, PolicyGradient, "step", 2)
     with pytest.raises(burnish.Interrupted):
         burnish.train(recipe, settings)

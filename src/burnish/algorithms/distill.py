@@ -91,7 +91,7 @@ class Distill(PolicyGradient[DistillConfig]):
         return advantages + method.coef * term
 
     def on_policy_metrics(self, groups: Sequence[Group]) -> dict[str, float]:
-        episodes = {id(t): t.episode() for t in flatten_groups(groups) if t.turns}
+        episodes = {id(t): t.episode() for t in flatten_groups(groups) if t.tokens}
         answers = zip(episodes.items(), self.teacher([*episodes.values()]), strict=True)
         means = {}
         for (key, episode), teacher in answers:

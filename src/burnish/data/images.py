@@ -3,7 +3,7 @@
 import base64
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import BytesIO
 from pathlib import Path
@@ -131,6 +131,18 @@ def extract_images(
     return RowWithImages(result, listed, inline, use == "optional" and not parts)
 
 
+def with_image_parts(value: Any, images: Sequence[Image]) -> Any:
+    """Return a row in which the images that its messages held are parts again, in OpenAI's form."""
+    if isinstance(value, list):
+        return [with_image_parts(item, images) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    place = _PLACES.fullmatch(str(value.get("text")))
+    for image in (image for image in images if place and place[1] == str(image.digest)):
+        return {"type": "image_url", "image_url": {"url": _data_url(image)}}
+    return {key: with_image_parts(item, images) for key, item in value.items()}
+
+
 def unread_column(row: Mapping[str, Any], named: str | None, ignored: frozenset[str]) -> str | None:
     """Return a note of an image column that a text-only model ignores, if no marker needs it."""
     column = named or first_present(row, IMAGE_COLUMNS)
@@ -215,6 +227,15 @@ def _as_png(picture: PIL.Image.Image) -> bytes:
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRow(f"an image is damaged: {error}") from None
     return content.getvalue()
+
+
+def _data_url(image: Image) -> str:
+    content = Path(image.path).read_bytes()
+    with PIL.Image.open(BytesIO(content)) as picture:
+        kind = str(picture.format).lower()
+    if kind not in ("png", "jpeg", "webp", "gif"):
+        content, kind = _as_png(image.open()), "png"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def _listed(value: Any, column: str | None) -> list[Any]:

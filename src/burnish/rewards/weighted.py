@@ -68,10 +68,6 @@ class WeightedRewards:
         return {reward.name: reward.fingerprint for reward in self._rewards}
 
     @property
-    def have_weight(self) -> bool:
-        return any(reward.settings.weight for reward in self._rewards)
-
-    @property
     def memory_bytes(self) -> int:
         return sum(getattr(reward, "memory_bytes", 0) for reward in self._rewards)
 

@@ -27,6 +27,8 @@ class TrajectoryGenerator:
     rewards: WeightedRewards
     scheduler: Scheduler
     multi_turn: EpisodeRunner | None = None
+    must_score: bool = False
+    """Whether an episode is unscored unless its environment or agent gives it a reward."""
 
     @classmethod
     def of(
@@ -37,10 +39,10 @@ class TrajectoryGenerator:
         runner: EpisodeRunner | None = None
         if not (recipe and recipe.environment and recipe.environment.name):
             rewards.check_without_environments()
+        must_score = False
+        if recipe and isinstance(recipe.method, RlConfig):
+            must_score = recipe.method.needs_own_rewards(recipe)
         if recipe and recipe.environment:
-            must_score = isinstance(recipe.method, RlConfig) and recipe.method.needs_own_rewards(
-                recipe
-            )
             environment = EnvRunner(
                 recipe.environment, rewards.files, bool(encoder.image_use), must_score
             )
@@ -48,8 +50,8 @@ class TrajectoryGenerator:
         elif recipe and recipe.agent:
             from burnish.rollouts.agents.runner import AgentRunner  # It imports a web server.
 
-            runner = AgentRunner(recipe.agent, encoder, max_length, scheduler, rewards.have_weight)
-        return cls(encoder.parser, rewards, scheduler, runner)
+            runner = AgentRunner(recipe.agent, encoder, max_length, scheduler, must_score)
+        return cls(encoder.parser, rewards, scheduler, runner, must_score)
 
     async def scored_groups(
         self, prompts: SeededPrompts, n: int, params: SamplingParams, context: RewardContext
@@ -138,6 +140,8 @@ class TrajectoryGenerator:
                 k: logged[index] for k, logged in context.extras.items() if index < len(logged)
             }
             score = _plus(score, trajectory.env_rewards)
+            if self.must_score and score.reward is None:
+                score = replace(score, gap=score.gap or "none applied")
             yield replace(trajectory, score=score, extras=extras, early={})
 
     def _single_turn(self, prompt: Prompt, response: Response) -> Trajectory:

@@ -168,9 +168,9 @@ class RolloutGenerator:
 
 
 def _rewards(groups: Sequence[Group]) -> Tensor:
-    rewards = [[t.score.reward for t in group] for group in groups]
-    filled = [[math.nan if reward is None else reward for reward in group] for group in rewards]
-    return torch.tensor(filled, dtype=torch.float64)
+    """Distillation also learns from an episode that has no reward, if none was due."""
+    rewards = [[math.nan if t.unscored else t.score.reward or 0.0 for t in g] for g in groups]
+    return torch.tensor(rewards, dtype=torch.float64)
 
 
 def _with_signal(groups: Sequence[Group]) -> list[Group]:

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from itertools import count
@@ -11,6 +12,8 @@ from typing import Any
 
 from burnish.config.agent import AgentConfig
 from burnish.data import Encoder
+from burnish.data.images import with_image_parts
+from burnish.rewards import RewardContext
 from burnish.rollouts.agents.endpoint import Endpoint
 from burnish.rollouts.agents.host import HostLost, ProcessHost, ThreadHost
 from burnish.rollouts.agents.program import Outcome
@@ -28,10 +31,11 @@ Host = ProcessHost | ThreadHost
 # The episodes of a lost process start again in this many others, until one is lost by itself.
 _SPLIT = 4
 _MAX_DETAILS_SHOWN = 5
+_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 
 
 class AgentRunner(EpisodeRunner):
-    """`has_rewards` says whether the recipe has rewards that can score a final answer."""
+    """`must_score` says that there is nothing to learn from unless the agent gives rewards."""
 
     section, patience = "agent", 10.0
 
@@ -41,18 +45,19 @@ class AgentRunner(EpisodeRunner):
         encoder: Encoder,
         max_length: int,
         scheduler: Scheduler,
-        has_rewards: bool,
+        must_score: bool,
     ) -> None:
         limits = EpisodeLimits(settings.max_calls, int(settings.max_tokens), False, max_length)
         super().__init__(encoder, limits, scheduler)
         self.settings, self.concurrency = settings, settings.concurrency
-        self._spec, self._has_rewards = settings.run or settings.command, has_rewards
+        self._spec, self._must_score = settings.run or settings.command, must_score
         self._timeout, self._slots = settings.timeout, asyncio.Semaphore(settings.concurrency)
         self._endpoint = Endpoint()
         self._started: asyncio.Task[None] | None = None
         self._hosts: dict[tuple[int, ...], Host] = {}  # Only these take new episodes.
         self._episodes_in: Counter[Host] = Counter()
         self._places, self._shown = count(), set[str]()
+        self._may_mistake_answers = not must_score
         try:
             self.label, self.fingerprint = scheduler.run(self._host(()).identify())
         except BaseException:
@@ -79,7 +84,7 @@ class AgentRunner(EpisodeRunner):
     def completed(self, group: list[Trajectory]) -> list[Trajectory]:
         """An agent that a limit stopped may give no reward. Leaving it out would favor looping."""
         given = [trajectory.env_rewards for trajectory in group if trajectory.env_rewards]
-        if not given and self._has_rewards:
+        if not (given or self._must_score):
             return group
         lowest = min(given, key=lambda rewards: sum(rewards.values()), default={"agent": 0.0})
         worst = lowest if sum(lowest.values()) < 0 else dict.fromkeys(lowest, 0.0)
@@ -89,6 +94,16 @@ class AgentRunner(EpisodeRunner):
             else t
             for t in group
         ]
+
+    def account(self, trajectories: Sequence[Trajectory], context: RewardContext) -> None:
+        super().account(trajectories, context)
+        if self._may_mistake_answers and any(map(_is_paid_its_answer, trajectories)):
+            self._may_mistake_answers = False
+            log.warning(
+                "agent: %s gave the number that ends the model's reply, and a number counts as a "
+                "reward. If it is the answer, return it as text, or print it in quotes.",
+                self.label,
+            )
 
     def close(self) -> None:
         for host in {*self._hosts.values(), *self._episodes_in}:
@@ -121,10 +136,10 @@ class AgentRunner(EpisodeRunner):
         self, host: Host, place: tuple[int, ...], recorder: EpisodeRecorder
     ) -> Outcome:
         """Run the agent until it ends, or has been silent for too long."""
+        row, images = dict(recorder.problem.row), recorder.problem.images
+        row = with_image_parts(row, images) if images else row
         async with self._endpoint.serving(recorder) as key:
-            agent = asyncio.create_task(
-                host.run(dict(recorder.problem.row), self._endpoint.url, key)
-            )
+            agent = asyncio.create_task(host.run(row, self._endpoint.url, key))
             recorder.start_clock()
             try:
                 while not (agent.done() or recorder.error.done()):
@@ -167,7 +182,7 @@ class AgentRunner(EpisodeRunner):
     def _fault(self, recorder: EpisodeRecorder, outcome: Outcome) -> str | None:
         if not recorder.calls:
             return "ended without a reply from the model at base_url"
-        if not (outcome.rewards or self._has_rewards):
+        if self._must_score and not outcome.rewards:
             given = "nothing" if outcome.answer is None else f"the text {outcome.answer!r:.60}"
             return f"gave {given} in place of a reward, and the recipe has no reward to score that"
         return None
@@ -176,3 +191,9 @@ class AgentRunner(EpisodeRunner):
         if details and details not in self._shown and len(self._shown) < _MAX_DETAILS_SHOWN:
             self._shown.add(details)
             log.warning("%s\n%s", self.explain(failure), details.rstrip())
+
+
+def _is_paid_its_answer(trajectory: Trajectory) -> bool:
+    """The model would learn to say large numbers. A 0 or a 1 is likely to be a coincidence."""
+    reward = (trajectory.env_rewards or {}).get("agent", 0)
+    return reward not in (0, 1) and [reward] == [*map(float, _NUMBER.findall(trajectory.text)[-1:])]
