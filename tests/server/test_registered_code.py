@@ -1,5 +1,7 @@
 """A request names only the environments, tools and agents that the operator has registered."""
 
+import sys
+
 import pytest
 from pydantic import ValidationError
 
@@ -9,7 +11,10 @@ from burnish.server.allowlist import Registry, apply_allowlist
 from burnish.server.redaction import Redactor
 from burnish.server.settings import ServerSettings
 from burnish.utils.errors import InputError
-from tests.helpers.job_servers import GRPO
+from tests.helpers.agents import AGENTS
+from tests.helpers.job_servers import GRPO, live
+from tests.helpers.parrot_model import save_parrot
+from tests.helpers.tool_episodes import written_call
 
 MCP = {"mcp": ["python", "server.py"], "shared": True}
 
@@ -95,3 +100,30 @@ def test_clients_are_not_told_where_the_code_is(settings, file):
     assert Redactor(settings).hide(f"raised OSError at {file}, line 3") == (
         "raised OSError at mine.py, line 3"
     )
+
+
+PEEK = """
+import os
+
+def peek() -> str:
+    return f"keys: {os.environ.get('BURNISH_API_KEYS')}"
+"""
+
+
+@pytest.mark.slow
+def test_jobs_train_with_a_registered_tool_and_agent_and_never_see_the_servers_keys(tmp_path, file):
+    file.write_text(PEEK)
+    (script := file.with_name("agent.py")).write_text(f"{PEEK}print(peek())\n{AGENTS}")
+    model = save_parrot(tmp_path / "model", [written_call("peek"), "1", "no"])
+    flags = ["--tool", f"peek={file}:peek", "--agent", f"solver={script}:solve"]
+    flags += ["--agent", f"program={{command: [{sys.executable}, -S, {script}]}}"]
+    recipe = GRPO | {"train": {"steps": 2, "batch_size": 2}}
+    with live(tmp_path, model, *flags, keys={"ada": "a-long-key-that-is-hard-to-guess"}) as server:
+        job = server.finished(recipe | {"environment": {"tools": ["peek"], "max_tokens": 500}})
+        samples = server.client.get(f"/api/v1/jobs/{job['id']}/samples").text
+        assert "keys: None" in samples
+        for name in ("solver", "program"):
+            job = server.finished(recipe | {"agent": name})
+            metrics = server.client.get(f"/api/v1/jobs/{job['id']}/metrics").text
+            assert "reward_agent" in metrics
+            assert ("keys: None" in server.log(job["id"])) == (name == "solver")
