@@ -106,7 +106,7 @@ class CallTree:
         template_args: Mapping[str, Any],
     ) -> CallPrompt:
         """Raises `BadRow` or `ChatTemplateError` if the template cannot write the chat."""
-        if follows := self._latest_reply(messages):
+        if follows := self._latest_reply(messages, images):
             messages = [*follows.chat, *messages[len(follows.chat) :]]
             # Only a rendering of the whole chat shows that the template rewrites none of it.
             text = self._encoder.renderer.prompt_text(messages, tools, images, template_args)
@@ -175,14 +175,14 @@ class CallTree:
             call = call.parent
         return None
 
-    def _latest_reply(self, messages: list[Message]) -> Call | None:
+    def _latest_reply(self, messages: list[Message], images: Sequence[Image]) -> Call | None:
         """A reply may come back without its reasoning, and with other ids for its tool calls."""
         for key, message in reversed([*zip(_chat_keys(messages[:-1]), messages, strict=False)]):
             thinking = message.get("thinking", "").strip()
             alike = [
                 call
                 for call in self._by_chat.get(key, ())
-                if thinking in ("", call.reply.reasoning.strip())
+                if thinking in ("", call.reply.reasoning.strip()) and _begins_with(images, call)
             ]
             same_ids = [call for call in alike if _ids(call.chat[-1]) == _ids(message)]
             if alike:
@@ -202,8 +202,6 @@ class CallTree:
     ) -> tuple[tuple[int, ...], tuple[Image, ...]] | None:
         """Return the tokens and images that the template writes after the call's last token."""
         if call.text is None or hash(text[: call.text[0]]) != call.text[1]:
-            return None
-        if [i.digest for i in images[: len(call.images)]] != [i.digest for i in call.images]:
             return None
         rest, response = text[call.text[0] :], call.response
         spelled_out = self._stops.findall(self._encoder.tokenizer.decode(response.content_tokens))
@@ -262,6 +260,10 @@ def _frozen(value: Any) -> Any:
         return tuple(map(_frozen, value))
     # Python gives -1 and -2 the same hash, and JavaScript writes 1.0 as 1.
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _begins_with(images: Sequence[Image], call: Call) -> bool:
+    return [i.digest for i in images[: len(call.images)]] == [i.digest for i in call.images]
 
 
 def _ids(message: Message) -> list[str]:

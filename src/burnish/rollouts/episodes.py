@@ -96,12 +96,11 @@ class EpisodeRunner(ABC):
             trajectories = await gather(map(play, range(count)))
         finally:
             self._running -= count
-        groups = (trajectories[start : start + n] for start in range(0, count, n))
-        return [trajectory for group in groups for trajectory in self.completed(group)]
+        return self.completed(trajectories)
 
-    def completed(self, group: list[Trajectory]) -> list[Trajectory]:
-        """Return a prompt's trajectories, with whatever depends on the others."""
-        return group
+    def completed(self, batch: list[Trajectory]) -> list[Trajectory]:
+        """Return the trajectories, with whatever depends on the others."""
+        return batch
 
     def account(self, trajectories: Sequence[Trajectory], context: RewardContext) -> None:
         """Count a rollout's failures and warn of them, and stop if they are the rule.

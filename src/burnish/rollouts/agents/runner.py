@@ -81,18 +81,18 @@ class AgentRunner(EpisodeRunner):
                             return failed(recorder, str(lost))
                 place, recorder = (*place, next(self._places) % _SPLIT), recorder.restarted()
 
-    def completed(self, group: list[Trajectory]) -> list[Trajectory]:
+    def completed(self, batch: list[Trajectory]) -> list[Trajectory]:
         """An agent that a limit stopped may give no reward. Leaving it out would favor looping."""
-        given = [trajectory.env_rewards for trajectory in group if trajectory.env_rewards]
+        given = [trajectory.env_rewards for trajectory in batch if trajectory.env_rewards]
         if not (given or self._must_score):
-            return group
+            return batch
         lowest = min(given, key=lambda rewards: sum(rewards.values()), default={"agent": 0.0})
         worst = lowest if sum(lowest.values()) < 0 else dict.fromkeys(lowest, 0.0)
         return [
             replace(t, env_rewards=worst)
             if t.finish_reason in ("turns", "length") and t.env_rewards is None
             else t
-            for t in group
+            for t in batch
         ]
 
     def account(self, trajectories: Sequence[Trajectory], context: RewardContext) -> None:
