@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from burnish.batch import Episode, TokenSequence, to_device
 from burnish.config.data import Split
 from burnish.config.methods.offline import KtoConfig
 from burnish.data import TokenizedRow
-from burnish.evaluation.intervals import mean_estimate, proportion_estimate
+from burnish.evaluation.intervals import row_metrics
 from burnish.losses.base import Loss, Values, indexed_sums, sequence_sums
 from burnish.trainer import ForwardBackwardResult
 
@@ -111,7 +112,7 @@ class Kto(OfflineAlgorithm[KtoConfig]):
         # A batch may lack one of the labels.
         return result, {"kl": kl} | {k: v for k, v in metrics.items() if not math.isnan(v)}
 
-    def evaluate(self, split: Split, step: int) -> dict[str, float]:
+    def evaluate(self, split: Split, step: int) -> dict[str, Any]:
         data, log_ratios, losses = self.run.data[split], [], []
         for indices in eval_batches(len(data)):
             rows = [data[index] for index in indices]
@@ -125,15 +126,15 @@ class Kto(OfflineAlgorithm[KtoConfig]):
             kl = _kl_estimate(require_finite(ratios)[len(rows) :])
             losses += kto_losses(ratios[: len(rows)], _labels(rows), kl, self.method).tolist()
             log_ratios.append(ratios[: len(rows)])
-        metrics = {"rows": len(data), **mean_estimate(losses).as_metrics("loss")}
+        metrics = {"rows": len(data), **row_metrics("loss", losses)}
         rewards = self.method.beta * torch.cat(log_ratios)
         prompts, labels = data.facts["prompt"].tolist(), data.facts["label"].tolist()
         if gaps := list(_margins(rewards, prompts, labels)):
             # Rows that were too long to be scored count as ranked wrongly.
             overlong = math.ceil(self.run.splits.overlong(split, len(data)) * len(gaps) / len(data))
             ranked = [*(wins(gap).mean().item() for gap in gaps), *[0.0] * overlong]
-            metrics |= proportion_estimate(ranked).as_metrics("accuracy")
-            metrics |= mean_estimate([gap.mean().item() for gap in gaps]).as_metrics("margin")
+            metrics |= row_metrics("accuracy", ranked)
+            metrics |= row_metrics("margin", [gap.mean().item() for gap in gaps])
         return metrics
 
     def warnings(self) -> Iterator[str]:

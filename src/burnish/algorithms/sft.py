@@ -1,6 +1,7 @@
 """Supervised fine-tuning: the mean cross-entropy of the trained tokens."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from burnish.algorithms.common.base import RunSpec
 from burnish.algorithms.common.offline import (
@@ -13,7 +14,7 @@ from burnish.algorithms.common.plugins import checked_token_loss
 from burnish.config.data import Split
 from burnish.config.methods.offline import SftConfig
 from burnish.data import TokenizedRow
-from burnish.evaluation.intervals import ratio_estimate
+from burnish.evaluation.intervals import BY_ROW, influences, ratio_estimate
 from burnish.losses.base import CrossEntropy, Loss, TokenLoss, sequence_sums
 from burnish.trainer import ForwardBackwardResult
 
@@ -32,11 +33,12 @@ class Sft(OfflineAlgorithm[SftConfig]):
         tokens = sum(sum(row.lengths) for row in rows)
         return self.trainer.forward_backward(episodes_of(rows, weight=1 / tokens), self.loss), {}
 
-    def evaluate(self, split: Split, step: int) -> dict[str, float]:
+    def evaluate(self, split: Split, step: int) -> dict[str, Any]:
         rows, losses, lengths = self.run.data[split], list[float](), list[int]()
         for indices in eval_batches(len(rows)):
             logprobs = self.trainer.target_logprobs(episodes_of([rows[i] for i in indices]))
             losses += require_finite(-sequence_sums(logprobs)).tolist()
             lengths += map(len, logprobs)
-        loss = ratio_estimate(losses, lengths)
-        return {"rows": len(rows), "tokens": sum(lengths), **loss.as_metrics("loss")}
+        loss = ratio_estimate(losses, lengths).as_metrics("loss")
+        by_row = {"loss" + BY_ROW: influences(losses, lengths)}
+        return {"rows": len(rows), "tokens": sum(lengths), **loss, **by_row}

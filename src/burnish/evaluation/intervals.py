@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 Verdict = Literal["higher", "lower", "inconclusive"]
 
+BY_ROW = "_by_row"
 _QUANTILE = 0.975
 _Z = statistics.NormalDist().inv_cdf(_QUANTILE)
 _DIGITS = 14  # Beyond these, rounding would pass for a spread.
@@ -63,10 +64,16 @@ def mean_estimate(scores: Sequence[float]) -> Estimate:
     return Estimate(mean, mean - margin, mean + margin)
 
 
+def row_metrics(name: str, scores: Sequence[float]) -> dict[str, Any]:
+    """Return a metric's mean and interval, and the scores themselves for pairing two runs."""
+    estimate = (proportion_estimate if is_proportion(name) else mean_estimate)(scores)
+    return {**estimate.as_metrics(name), name + BY_ROW: scores}
+
+
 def ratio_estimate(totals: Sequence[float], counts: Sequence[int]) -> Estimate:
     """Return a mean over tokens from each row's total and count, with an interval over rows."""
     ratio = math.fsum(totals) / sum(counts)
-    return replace(mean_estimate(_influences(totals, counts)), value=ratio)
+    return replace(mean_estimate(influences(totals, counts)), value=ratio)
 
 
 def cluster_scores(scores: Sequence[float | None], chats: Sequence[int]) -> list[float]:
@@ -81,10 +88,10 @@ def cluster_scores(scores: Sequence[float | None], chats: Sequence[int]) -> list
         if score is not None:
             turns[chat].append(score)
     totals, counts = [*map(math.fsum, turns.values())], [*map(len, turns.values())]
-    return [round(value, _DIGITS) for value in _influences(totals, counts)] if turns else []
+    return [round(value, _DIGITS) for value in influences(totals, counts)] if turns else []
 
 
-def _influences(totals: Sequence[float], counts: Sequence[int]) -> list[float]:
+def influences(totals: Sequence[float], counts: Sequence[int]) -> list[float]:
     """To first order, the ratio of the two sums varies as the mean of these does."""
     ratio, mean_count = math.fsum(totals) / sum(counts), statistics.fmean(counts)
     return [ratio + (t - ratio * n) / mean_count for t, n in zip(totals, counts, strict=True)]

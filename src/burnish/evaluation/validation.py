@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 from burnish.data import Prompt
-from burnish.evaluation.intervals import mean_estimate, proportion_estimate
+from burnish.evaluation.intervals import row_metrics
 from burnish.evaluation.metrics import fill_missing
 from burnish.rollouts.trajectory import Group, SeededPrompts, flatten_groups
 from burnish.utils.seeds import derive_seed
@@ -17,7 +18,7 @@ def with_eval_seeds(problems: Iterable[Prompt], seed: int) -> SeededPrompts:
 
 def validation_metrics(
     groups: Sequence[Group], grader: str | None, overlong: int = 0
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Return the reward and the accuracy, by the grader or by a reward that only says 0 or 1.
 
     `overlong` more problems were too long to be asked, and count as unscored.
@@ -31,21 +32,21 @@ def validation_metrics(
     }
     verdicts = rewards = [[t.score.reward for t in group] for group in groups]
     if means := _problem_means([*rewards, *unasked]):
-        metrics |= mean_estimate(means).as_metrics("reward")
+        metrics |= row_metrics("reward", means)
     if grader:  # Partial credit is not a right answer.
         parts = [[t.score.parts.get(grader) for t in group] for group in groups]
         verdicts = [[None if p is None else float(p == 1) for p in group] for group in parts]
     binary = all(verdict in (0, 1, None) for group in verdicts for verdict in group)
     if binary and (fractions := _problem_means([*verdicts, *unasked])):
-        metrics |= proportion_estimate(fractions).as_metrics("accuracy")
+        metrics |= row_metrics("accuracy", fractions)
     return metrics
 
 
-def divergence_metrics(name: str, groups: Sequence[Sequence[float | None]]) -> dict[str, float]:
+def divergence_metrics(name: str, groups: Sequence[Sequence[float | None]]) -> dict[str, Any]:
     """Estimate a divergence. Lower is better, so a missing one counts as the highest found."""
     negated = [[None if value is None else -value for value in group] for group in groups]
     means = [-mean for mean in _problem_means(negated)]
-    return mean_estimate(means).as_metrics(name) if means else {}
+    return row_metrics(name, means) if means else {}
 
 
 def _problem_means(groups: Sequence[Sequence[float | None]]) -> list[float]:

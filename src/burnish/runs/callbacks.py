@@ -1,6 +1,6 @@
 """Call the user's code as a run goes on."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,8 @@ class Event:
     trainer: "Trainer" = field(repr=False)
     stop: Callable[[], None] = field(repr=False)
     """Ends the run after this step. It is evaluated and saved as if it had been the last."""
+    row_scores: Mapping[str, Sequence[float]] = field(default_factory=dict, repr=False)
+    """In `on_evaluate`, each held-out row's score, for the metrics that are their means."""
 
 
 class Callbacks:

@@ -22,7 +22,7 @@ class EarlyStopping:
             metric = metric.removeprefix(f"{EVAL_PREFIX}{task.slug}_")
         self.follows_a_task = metric != (settings.best or "")
         rising = any(word in metric for word in _HIGHER_IS_BETTER)
-        self._sign = 1 if settings.goal == "max" or (settings.goal == "auto" and rising) else -1
+        self.sign = 1 if settings.goal == "max" or (settings.goal == "auto" and rising) else -1
         self._best = self._last_real_gain = -math.inf
         self._stale = 0
         self.best_step: int | None = None
@@ -42,7 +42,7 @@ class EarlyStopping:
         if not self._settings.best or not eval_metrics_of(line):
             return
         value = line.get(self._settings.best)
-        score = -math.inf if value is None else self._sign * value
+        score = -math.inf if value is None else self.sign * value
         if score > self._best:
             self._best, self.best_step = score, line["step"]
         if score > self._last_real_gain + self._settings.min_delta:

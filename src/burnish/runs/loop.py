@@ -15,6 +15,7 @@ import torch
 
 from burnish.config.data import Split
 from burnish.config.engine import EngineConfig
+from burnish.evaluation.intervals import BY_ROW
 from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
 from burnish.rollouts.rollout import NoSignal
 from burnish.runs.callbacks import Callbacks, Event
@@ -160,20 +161,20 @@ class Loop:
         step, every = self._state.step, self._plan.eval_every
         if not (last or step in (0, self._plan.steps) or (every and step % every == 0)):
             return {}
-        scores = self._score("eval", step)
+        scores, by_row = self._score("eval", step)
         if self._plan.tasks:
             sampler = self._algorithm.idle_sampler() or self._local_sampler
             with self._advising(step):
                 scores |= evaluate_tasks(self._plan, sampler, self._folder, step)
         if scores:
-            self._notify(
-                "on_evaluate", {summary.EVAL_PREFIX + key: value for key, value in scores.items()}
-            )
+            named = [{summary.EVAL_PREFIX + k: v for k, v in d.items()} for d in (scores, by_row)]
+            self._notify("on_evaluate", named[0], row_scores=named[1])
         return {prefix + key: value for key, value in scores.items()}
 
-    def _score(self, split: Split, step: int) -> dict[str, float]:
+    def _score(self, split: Split, step: int) -> tuple[dict[str, float], dict[str, Any]]:
+        """Return the metrics, and for each mean the rows' own scores."""
         if split not in self._plan.data:
-            return {}
+            return {}, {}
         label = "Held-out" if split == "eval" else "Test"
         log.info(
             "Evaluating on %s.", pluralize(len(self._plan.data[split]), f"{label.lower()} row")
@@ -182,12 +183,13 @@ class Loop:
             scores = self._algorithm.evaluate(split, step)
         for name, text in headline(scores).items():
             log.info("%s %s at step %d: %s", label, name, step, text)
-        return scores
+        by_row = {k.removesuffix(BY_ROW): scores.pop(k) for k in [*scores] if k.endswith(BY_ROW)}
+        return scores, by_row
 
     def _finish(self) -> None:
         """Go back to the best weights, score the test rows, and write the result."""
         best = self._restore_best()
-        scores = self._score("test", best or self._state.step)
+        scores, _ = self._score("test", best or self._state.step)
         tested = {summary.TEST_PREFIX + key: value for key, value in scores.items()}
         self._amend(({summary.BEST_STEP: best} if best else {}) | tested)
         with self._advising():
@@ -229,7 +231,11 @@ class Loop:
             self._trackers.report({"step": self._state.step, **additions}, last=True)
 
     def _notify(
-        self, hook: str, metrics: Mapping[str, Any] | None = None, path: Path | None = None
+        self,
+        hook: str,
+        metrics: Mapping[str, Any] | None = None,
+        path: Path | None = None,
+        **more: Any,
     ) -> None:
         def stop() -> None:
             self._is_stopped = True
@@ -241,6 +247,7 @@ class Loop:
             path=path or self._folder.path,
             trainer=self._trainer,
             stop=stop,
+            **more,
         )
         self._callbacks(hook, event)
         self._updates_at_state = self._algorithm.updates_applied  # A callback may train, too.

@@ -54,6 +54,10 @@ def evaluate_tasks(plan: Plan, sampler: Sampler, folder: RunDir, step: int) -> d
     return metrics
 
 
+def evaluation_folder(folder: RunDir, step: int) -> Path:
+    return folder.path / EVALUATIONS_FOLDER / f"{_PREFIX}{step}"
+
+
 def forget_evaluations_after(folder: RunDir, step: int) -> None:
     """Those steps are about to be run again, perhaps to other weights."""
     for path in (folder.path / EVALUATIONS_FOLDER).glob(f"{_PREFIX}*"):

@@ -112,8 +112,8 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Train on the rows from `cursor` on. Steps count from 1."""
 
     @abstractmethod
-    def evaluate(self, split: Split, step: int) -> dict[str, float]:
-        """Return the metrics of held-out rows."""
+    def evaluate(self, split: Split, step: int) -> dict[str, Any]:
+        """Return the metrics of held-out rows. `row_metrics` adds each row's score to them."""
 
     @property
     def longest_row(self) -> int:

@@ -85,7 +85,7 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
         self.queue.raise_if_interrupted()
         return self.sampler
 
-    def evaluate(self, split: Split, step: int) -> dict[str, float]:
+    def evaluate(self, split: Split, step: int) -> dict[str, Any]:
         run, settings, params = self.run, self.run.recipe.eval, self.rollouts.params
         if settings.temperature is not None:
             params = replace(params, temperature=settings.temperature)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from burnish.algorithms.common.reference_cache import ReferenceCache
 from burnish.batch import Episode
 from burnish.config.data import Split
 from burnish.data import TokenizedRow
-from burnish.evaluation.intervals import mean_estimate, proportion_estimate
+from burnish.evaluation.intervals import row_metrics
 from burnish.losses.base import sequence_sums
 from burnish.losses.preference import PairFunction, PairLoss, Pairs, margins
 from burnish.trainer import ForwardBackwardResult, Trainer
@@ -63,7 +64,7 @@ class PreferenceAlgorithm(OfflineAlgorithm[ConfigT]):
             "reward_rejected": rejected,
         }
 
-    def evaluate(self, split: Split, step: int) -> dict[str, float]:
+    def evaluate(self, split: Split, step: int) -> dict[str, Any]:
         data, logprobs, lengths = self.run.data[split], [], []
         for indices in eval_batches(len(data)):
             logprobs.append(pair_logprobs(self.trainer, rows := [data[i] for i in indices]))
@@ -75,9 +76,9 @@ class PreferenceAlgorithm(OfflineAlgorithm[ConfigT]):
         ranked = [*wins(gaps).tolist(), *[0.0] * self.run.splits.overlong(split, len(data))]
         return {
             "rows": len(data),
-            **mean_estimate(self.losses(pairs, self.method).tolist()).as_metrics("loss"),
-            **proportion_estimate(ranked).as_metrics("accuracy"),
-            **mean_estimate(gaps.tolist()).as_metrics("margin"),
+            **row_metrics("loss", self.losses(pairs, self.method).tolist()),
+            **row_metrics("accuracy", ranked),
+            **row_metrics("margin", gaps.tolist()),
         }
 
 
