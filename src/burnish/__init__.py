@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # To type checkers, `as` marks a name as exported.
     from burnish.analysis.reports.api import report as report
     from burnish.analysis.studies import StudyResult as StudyResult
     from burnish.analysis.studies import study as study
+    from burnish.analysis.sweeps.api import SweepResult as SweepResult
+    from burnish.analysis.sweeps.api import sweep as sweep
     from burnish.analysis.weights import WeightDiff as WeightDiff
     from burnish.analysis.weights import diff as diff
     from burnish.batch import Episode as Episode
@@ -46,6 +48,7 @@ _HOMES = {
     "analysis.replay.api": ("replay",),
     "analysis.reports.api": ("report",),
     "analysis.studies": ("StudyResult", "study"),
+    "analysis.sweeps.api": ("SweepResult", "sweep"),
     "analysis.weights": ("WeightDiff", "diff"),
     "client": ("JobClient",),
     "evaluation.api": ("Evaluation", "evaluate"),

@@ -9,6 +9,7 @@ import pytest
 import typer
 
 import burnish
+from burnish.analysis.sweeps.grid import load_grid
 from burnish.cli import eval
 from burnish.cli.app import app
 from burnish.client.settings import load_settings
@@ -108,6 +109,8 @@ def check_command(arguments):
         burnish.load_recipe(given["recipe"], overrides)
     elif arguments[:2] == ["jobs", "submit"] and given["file"] in (*STAND_INS, "sft", "grpo"):
         burnish.load_recipe(given["file"], overrides)
+    elif arguments[0] == "sweep":
+        load_grid(given["recipe"], overrides, given["metric"], given["workers"])
     elif arguments[0] == "study":
         load_study(given["study"], overrides)
     elif arguments[0] == "eval":

@@ -20,6 +20,7 @@ from burnish.cli import (
     schema,
     serve,
     study,
+    sweep,
     train,
 )
 from burnish.utils.console import GuardedStream
@@ -41,6 +42,7 @@ app.command("eval")(eval.evaluate)
 app.command("grade")(grade.grade)
 app.command("diff")(diff.diff)
 app.command("report")(report.report)
+app.command("sweep")(sweep.sweep)
 app.command("study")(study.study)
 app.command("import")(import_.import_config)
 app.command("serve")(serve.serve)

@@ -60,6 +60,8 @@ class ArmPlan:
     """A key that is equal for arms whose step 0 has the same scores."""
     inputs: dict[str, str]
     """The fingerprints of its model, data and rewards, which each of its runs must have."""
+    held_out: str | None
+    """A hash of its held-out rows and their numbers of trained tokens, if it has any."""
     peak_bytes: int
     model_bytes: int
 
@@ -77,7 +79,7 @@ def plan_arm(study: Study, name: str, folder: StudyDir, only_planning: bool) -> 
     earlier = begun[0].manifest if begun else {}
     with_arm_name = rewrite_error(lambda message: f"arm {name}: {message}")
     with with_arm_name, open_plan(recipe, earlier, only_planning) as plan:
-        if obstacle := next(_obstacles(study, plan), None):
+        if study.tasks and (obstacle := next(_obstacles(study, plan), None)):
             raise InputError(obstacle)
         planner, manifest = MemoryPlanner.of(plan), describe(plan)
         fit = fit_or_refuse(planner)
@@ -105,6 +107,7 @@ def plan_arm(study: Study, name: str, folder: StudyDir, only_planning: bool) -> 
         tasks=tasks,
         start=[plan.model.fingerprint(), model, [task.fingerprint for task in tasks.values()]],
         inputs=input_fingerprints(manifest),
+        held_out=_held_out_hash(plan),
         peak_bytes=fit.peak,
         model_bytes=planner.policy.saved_model,
     )
@@ -123,6 +126,13 @@ def input_fingerprints(manifest: Mapping[str, Any]) -> dict[str, str]:
 def finished_run(path: Path) -> RunDir | None:
     run = find_run(path)
     return run if run and run.manifest.get("status") == "complete" else None
+
+
+def _held_out_hash(plan: Plan) -> str | None:
+    if "eval" not in plan.data:
+        return None
+    facts = plan.data["eval"].facts
+    return xxhash.xxh3_128_hexdigest(facts["opening"].tobytes() + facts["trained"].tobytes())
 
 
 def _manifest_like(recipe: Recipe, earlier: Mapping[str, Any]) -> dict[str, Any]:

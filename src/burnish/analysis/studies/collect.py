@@ -102,7 +102,7 @@ def _read_scores(runs: list[RunRecord], tasks: Iterable[str]) -> _Scores:
     for run in (run for run in runs if run.status == "complete"):
         for point in run.checkpoints:
             if point.evaluation and point.diff:
-                for task, metric, score in _task_scores(point.evaluation, tasks):
+                for task, metric, score in task_scores(point.evaluation, tasks):
                     scores[run.arm, point.step, task, metric][run.seed] = score
                 diff = _read(point.diff)
                 diff["kl"] = diff["kl"] and diff["kl"]["value"]
@@ -111,7 +111,7 @@ def _read_scores(runs: list[RunRecord], tasks: Iterable[str]) -> _Scores:
     return scores
 
 
-def _task_scores(evaluation: Path, tasks: Iterable[str]) -> Iterator[tuple[str, str, RunScore]]:
+def task_scores(evaluation: Path, tasks: Iterable[str]) -> Iterator[tuple[str, str, RunScore]]:
     results = read_evaluation(evaluation).tasks
     for name in tasks:
         for metric, estimate in (task := results[name]).metrics.items():

@@ -135,7 +135,7 @@ class StudyScheduler:
                 log.info("%s is done.", name)
             else:
                 self.failures[name] = error or "It ended before its work was done."
-                log.warning("%s failed. The study goes on without it.", name)
+                log.warning("%s failed. The others go on without it.", name)
         return bool(ended)
 
     def _stop(self) -> None:

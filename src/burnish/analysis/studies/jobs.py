@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,16 +85,34 @@ class MeasuredStep:
 
 
 @dataclass(frozen=True)
-class RunJob(StudyJob):
+class TrainJob(StudyJob):
     arm: ArmPlan
     recipe: Recipe
-    steps: list[MeasuredStep]
-    eval_spec: EvalSpec
-    diff: DiffConfig
 
     @property
     def folder(self) -> Path:
         return Path(self.recipe.output)
+
+    def train(self, callbacks: Sequence[Any] = ()) -> None:
+        """Train the run. A new run is first checked to have the inputs that the study planned."""
+        if (run := find_run(folder := self.folder.absolute())) and run.has_progress:
+            train(self.recipe, callbacks=callbacks)
+            return
+        with stop_on_signals(quietly=True):
+            with open_plan(self.recipe, {}) as plan:
+                inputs, sampled = input_fingerprints(describe(plan)), _sampled_fingerprints(plan)
+            interrupt.check()
+        _check_inputs(inputs, {k: v for k, v in self.arm.inputs.items() if v not in sampled})
+        train(self.recipe, callbacks=callbacks)
+        if run := find_run(folder):  # The edit may have come between the check and the run.
+            _check_inputs(input_fingerprints(run.manifest), inputs)
+
+
+@dataclass(frozen=True)
+class RunJob(TrainJob):
+    steps: list[MeasuredStep]
+    eval_spec: EvalSpec
+    diff: DiffConfig
 
     @property
     def is_done(self) -> bool:
@@ -118,27 +136,13 @@ class RunJob(StudyJob):
     def perform(self) -> None:
         if not finished_run(self.folder):
             with chdir(Path.cwd()):  # A reward may leave another working folder.
-                self._train()
+                self.train()
         if self.recipe.train.keep_checkpoints != "all":
             checkpoints = RunDir(self.folder).checkpoints
             for step in checkpoints.steps():
                 checkpoints.drop_optimizer(step)
         for point in self.reached():
             self._measure(point)
-
-    def _train(self) -> None:
-        """Train the run. A new run is first checked to have the inputs that the study planned."""
-        if (run := find_run(folder := self.folder.absolute())) and run.has_progress:
-            train(self.recipe)
-            return
-        with stop_on_signals(quietly=True):
-            with open_plan(self.recipe, {}) as plan:
-                inputs, sampled = input_fingerprints(describe(plan)), _sampled_fingerprints(plan)
-            interrupt.check()
-        _check_inputs(inputs, {k: v for k, v in self.arm.inputs.items() if v not in sampled})
-        train(self.recipe)
-        if run := find_run(folder):  # The edit may have come between the check and the run.
-            _check_inputs(input_fingerprints(run.manifest), inputs)
 
     def _measure(self, point: MeasuredStep) -> None:
         # With the run's own seed, the luck of sampling shows in the variance across seeds.

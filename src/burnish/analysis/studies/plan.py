@@ -91,15 +91,20 @@ def plan_study(study: Study, folder: StudyDir, only_planning: bool = False) -> S
         arms = [plan_arm(study, name, folder, only_planning) for name in study.arms]
     release_memory()
     eval_spec = _choose_eval_spec(study, arms, only_planning)
-    gpus = _visible_gpus() if eval_spec.device == "cuda" or any(arm.gpus for arm in arms) else []
-    workers = max(1, len(gpus)) if study.workers == "auto" else study.workers
-    threads = max(1, torch.get_num_threads() // workers)
-    if earlier and any(find_run(run.folder) for run in earlier.runs):
-        threads = earlier.threads  # Sums round differently with another count.
-    plan = StudyPlan(study, folder, arms, eval_spec, StudyResources(workers, threads, gpus))
+    on_gpus = eval_spec.device == "cuda" or any(arm.gpus for arm in arms)
+    threads = earlier.threads if earlier and any(find_run(r.folder) for r in earlier.runs) else None
+    plan = StudyPlan(study, folder, arms, eval_spec, choose_resources(study, on_gpus, threads))
     if problem := next(_problems(plan, only_planning), None):
         raise InputError(problem)
     return plan
+
+
+def choose_resources(study: Study, on_gpus: bool, earlier_threads: int | None) -> StudyResources:
+    """Runs that have begun keep their threads, since sums round differently with another count."""
+    gpus = _visible_gpus() if on_gpus else []
+    workers = max(1, len(gpus)) if study.workers == "auto" else study.workers
+    threads = earlier_threads or max(1, torch.get_num_threads() // workers)
+    return StudyResources(workers, threads, gpus)
 
 
 def _choose_eval_spec(study: Study, arms: list[ArmPlan], only_planning: bool) -> EvalSpec:

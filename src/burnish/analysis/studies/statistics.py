@@ -139,15 +139,25 @@ def estimate_fields(estimate: Estimate) -> dict[str, Any]:
     return {"mean": estimate.value, **bounds, "variance": None, "by_seed": {}}
 
 
+def paired_difference(
+    first: Mapping[int, RunScore], second: Mapping[int, RunScore], family: int
+) -> Estimate:
+    """Return `first` minus `second`. With one seed, the interval is over problems alone."""
+    both = [(first[seed], second[seed]) for seed in first]
+    if len({len(score.by_problem) for pair in both for score in pair}) > 1:
+        both = [(RunScore(a.value), RunScore(b.value)) for a, b in both]
+    return _difference([_subtract(a, b) for a, b in both], _ALPHA / family, len(both) > 1)
+
+
 def _subtract(first: RunScore, second: RunScore) -> RunScore:
     pairs = zip(first.by_problem, second.by_problem, strict=True)
     gaps = [None if a is None or b is None else a - b for a, b in pairs]
     return RunScore(round(first.value - second.value, _DIGITS), gaps)
 
 
-def _difference(gaps: Sequence[RunScore], alpha: float) -> Estimate:
+def _difference(gaps: Sequence[RunScore], alpha: float, with_seeds: bool = True) -> Estimate:
     values = [gap.value for gap in gaps]
-    margin = _margin(values, alpha)
+    margin = _margin(values, alpha) if with_seeds else 0.0
     if problems := _problem_means(gaps):
         # McNemar's continuity correction, for when only a few problems differ.
         smallest = min((abs(gap) for gap in problems if gap), default=0.0)
