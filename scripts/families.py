@@ -21,8 +21,9 @@ import resource
 import sys
 import textwrap
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import chdir
+from functools import partial
 from importlib import import_module
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
@@ -117,10 +118,8 @@ def _check_sft() -> None:
 
 def _check_all_weights(precision: str) -> None:
     (first,) = _train("all", _ROWS, {"name": "base"}, {"name": "sft"}, steps=1, precision=precision)
-    loss = _sft_loss(model := _stock())
-    _expect("the loss of all weights", first["loss"], loss.item(), precision)
-    norm = _gradient_norm(model, loss)
-    _expect("the gradient norm of all weights", first["grad_norm"], norm, precision)
+    _expect("the loss of all weights", first["loss"], _sft_loss(_stock()).item(), precision)
+    _expect_gradient("all weights", first["grad_norm"], None, _sft_loss, precision)
 
 
 def _check_grpo(precision: str) -> None:
@@ -144,14 +143,18 @@ def _check_grpo(precision: str) -> None:
     )
     gap = metrics["sampler_gap"]
     assert gap < _TOLERANCES[precision], f"in {precision}, the sampler's gap is {gap:.2g}"
-    model, rewards, terms = _stock("sft/model"), torch.tensor(_REWARDS), []
+    loss_of = partial(_grpo_loss, sampled)
+    _expect_gradient("GRPO", metrics["grad_norm"], "sft/model", loss_of, precision)
+
+
+def _grpo_loss(sampled: Sequence[tuple[str, list[int], float]], model: Any) -> torch.Tensor:
+    rewards, terms = torch.tensor(_REWARDS), []
     for question, response, value in sampled:
         chat = [{"role": "user", "content": question}]
         prompt = tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True).input_ids
         advantage = (value - rewards.mean()) / rewards.std()
         terms.append(-advantage * _logprobs(model, prompt + response)[-len(response) :])
-    expected = _gradient_norm(model, torch.cat(terms).mean())
-    _expect("the gradient norm of GRPO", metrics["grad_norm"], expected, precision)
+    return torch.cat(terms).mean()
 
 
 def _train(
@@ -171,12 +174,12 @@ def _train(
     return burnish.train(recipe | sections).metrics
 
 
-def _stock(adapter: str | None = None) -> Any:
+def _stock(adapter: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
     import peft
 
     config = transformers.AutoConfig.from_pretrained("base")
     model = model_class(config, value_head=False).from_pretrained(
-        "base", attn_implementation="eager", use_kernels=False
+        "base", dtype=dtype, attn_implementation="eager", use_kernels=False
     )
     if adapter:
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
@@ -195,18 +198,34 @@ def _logprobs(model: Any, tokens: Sequence[int]) -> torch.Tensor:
     ids = torch.tensor([tokens])
     model = model.get_base_model() if hasattr(model, "peft_config") else model
     logits = model(input_ids=ids[:, :-1], use_cache=False).logits[0]
-    return logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    return logits.float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
 
 def _gradient_norm(model: Any, loss: torch.Tensor) -> float:
     loss.backward()
-    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    gradients = [p.grad.float() for p in model.parameters() if p.grad is not None]
     return torch.nn.utils.get_total_norm(gradients).item()
 
 
 def _expect(what: str, actual: float, expected: float, precision: str = "fp32") -> None:
     message = f"in {precision}, {what} is {actual:.6g}, and the stock model's {expected:.6g}"
     assert expected and math.isclose(actual, expected, rel_tol=_TOLERANCES[precision]), message
+
+
+def _expect_gradient(
+    what: str, norm: float, adapter: str | None, loss_of: Callable[[Any], Any], precision: str
+) -> None:
+    """In bf16, allow as well for the stock model's own error, which some random models magnify."""
+
+    def stock_norm(dtype: torch.dtype) -> float:
+        return _gradient_norm(model := _stock(adapter, dtype), loss_of(model))
+
+    expected = stock_norm(torch.float32)
+    if precision == "bf16" and abs(norm - expected) < 2 * abs(
+        stock_norm(torch.bfloat16) - expected
+    ):
+        return
+    _expect(f"the gradient norm of {what}", norm, expected, precision)
 
 
 def _child(family: str, folder: str, pipe: Connection, verbose: bool) -> None:
