@@ -54,9 +54,7 @@ def forks(row, base_url, api_key):
     return digits(helped["content"] + last["content"])
 
 def loops(row, base_url, api_key):
-    """It never ends by itself if its first reply has a digit."""
-    if digits(talk(row, base_url, api_key, turns=1)):
-        talk(row, base_url, api_key, turns=99)
+    talk(row, base_url, api_key, turns=99 if row["answer"] == 0 else 1)
     return -2
 
 def unruly(row, base_url, api_key):

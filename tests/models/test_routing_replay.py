@@ -347,8 +347,12 @@ def test_vllm_is_asked_for_its_routing_where_it_can_give_it(
 
     monkeypatch.setattr("burnish.sampling.remote.launch.start_replicas", start)
     settings = [f"model.name={model_folder('mixtral')}", "engine.name=vllm", setting]
+    settings += [f"engine.command={sys.executable}"]
+    with pytest.raises(InputError, match="on a CPU, vLLM"):
+        burnish.train(recipe, settings)
+    monkeypatch.setattr("burnish.sampling.remote.checks.EngineSpec._missing_here", lambda _: ())
     with pytest.raises(InputError, match=r"^serve") as raised:
-        burnish.train(recipe, [*settings, f"engine.command={sys.executable}"])
+        burnish.train(recipe, settings)
     assert ("--enable-return-routed-experts" in str(raised.value)) == asks
 
 

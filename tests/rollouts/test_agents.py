@@ -149,11 +149,10 @@ def test_an_answer_that_is_taken_for_a_reward_is_warned_of_once(recipe, agent, c
 
 
 def test_an_agent_that_runs_into_a_limit_does_no_better_than_the_rest(recipe, agent):
-    settings = ["agent=agent.py:loops", "agent.max_calls=3", "method.group_size=1"]
-    settings += ["method.name=reinforce", "train.batch_size=10"]
+    settings = ["agent=agent.py:loops", "agent.max_calls=3", "method.name=reinforce"]
     (line,) = burnish.train(recipe, [*agent, *settings, "train.steps=1"]).metrics
     samples = lines("run/samples.jsonl")
-    assert 0 < line["out_of_turns_share"] < 1 and line["agent_failures"] == 0
+    assert line["out_of_turns_share"] == 0.5 and line["agent_failures"] == 0
     assert {sample["reward"] for sample in samples} == {-2}
 
 

@@ -96,12 +96,6 @@ class EngineSpec:
                 f"model.lora.target_modules: {self.config.name} may refuse or ignore the adapter "
                 f"on {join_names(layers)}. Leave them out, or set engine.name=local."
             )
-        on_cpu = self.config.name == "vllm" and self.config.starts_servers and not self._on_gpus
-        if on_cpu and expert_weights(meta_model(self.model)):
-            yield (
-                "engine: on a CPU, vLLM 0.30 computes experts wrongly once it has been sent new "
-                "weights, and needs Triton to run an adapter beside them. Set engine.name=local."
-            )
         if self.shares_gpus:
             yield (
                 "engine: the servers share GPUs with training, and the memory plan leaves them "
@@ -159,6 +153,11 @@ class EngineSpec:
                 f"engine.command: there is no program {engine.command or engine.name}. Install "
                 f"{engine.name} in an environment of its own and give the path of its "
                 f"bin/{engine.name}, or give a running server as engine.url"
+            )
+        if engine.name == "vllm" and not self._on_gpus and expert_weights(meta_model(self.model)):
+            yield (
+                "engine: on a CPU, vLLM 0.30 computes experts wrongly once it has been sent new "
+                "weights, and needs Triton to run an adapter beside them. Set engine.name=local"
             )
         if self._on_gpus and (last := max(engine_gpus(engine))) >= torch.cuda.device_count():
             yield (
