@@ -2,16 +2,19 @@
 
 import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+from burnish.importers import axolotl, hf_trainer, llama_factory, trl, trl_script
 from burnish.importers.detect import TABLES
 from burnish.importers.table import Entry, ImportTable
 
 HEADER = """# Migrating from another tool
 
 ```sh
-burnish import config.py > recipe.yaml
+burnish import axolotl.yml > recipe.yaml
 burnish import train.sh reward=math data.train=rows.jsonl > recipe.yaml
 burnish plan recipe.yaml
 ```
@@ -19,7 +22,11 @@ burnish plan recipe.yaml
 `burnish import` converts another tool's config to a Burnish recipe or study, and detects the tool
 from the file's content. Batch sizes become global batch sizes, in rows over all devices. The tool's
 defaults are written out where they differ from Burnish's. In Python, `burnish.import_config(FILE)`
-returns `settings`, `notes` and `needs`.
+returns `settings`, `notes` and `needs`. To write a recipe yourself, see
+[TRL's and verl's names](trl-and-verl.md).
+
+TRL, Axolotl and LLaMA-Factory count a batch for each GPU, and their configs do not say how many
+there are. For eight, add `parallel.processes=8` to the import, unless a script's launcher has it.
 
 Standard error lists the fields that need no setting, that now behave a little differently or that
 were not carried over, and what you must still supply. A value of the wrong type is an error, and so
@@ -38,56 +45,69 @@ is an unsupported value without which the run would be a different experiment.
 - **Tokens, keys and passwords** are never printed.
 
 In the importers' tables, Default is the tool's own default, which applies if a config omits the
-field. The mappings follow each tool's source and clients. `python docs/migrating.py` generates this
-page.
-
-## TRL
-
-TRL has no importer, but its [datasets](data.md#formats) and
-[reward functions](rewards.md#your-own-function) work unchanged. Its common arguments correspond to
-these settings. Defaults may differ, so check [the settings](settings.md).
-
-| TRL | Burnish |
-|---|---|
-| `SFTTrainer`, `DPOTrainer`, `KTOTrainer`, `RewardTrainer` | `method.name`: sft, dpo, kto, reward |
-| `GRPOTrainer`, `RLOOTrainer` | `method.name`: grpo, rloo |
-| `model`, `output_dir` | `model.name`, `output` |
-| `train_dataset`, `eval_dataset` | `data.train`, `data.eval` |
-| `peft_config`, with `r` and `lora_alpha` | `model.lora`, with `rank` and `alpha` |
-| `learning_rate`, `lr_scheduler_type` | `optimizer.lr`, `optimizer.schedule` |
-| `max_steps`, `num_train_epochs` | `train.steps`, `train.epochs` |
-| `per_device_train_batch_size`, `gradient_accumulation_steps` | `train.batch_size` is global |
-| `max_length`, `max_completion_length` | `train.max_length`, `sampling.max_new_tokens` |
-| `assistant_only_loss`, `completion_only_loss` | `method.train_on`: assistant |
-| `packing`, `padding_free` | Batches are always packed, without padding |
-| `bf16`, `fp16` | `precision` |
-| `beta` and `loss_type` in DPO | `method.beta`, `method.loss` |
-| `beta` in GRPO | `method.kl.coef` |
-| `num_generations`, `num_iterations` | `method.group_size`, `method.epochs` |
-| `epsilon`, `epsilon_high` | `method.clip_low`, `method.clip_high` |
-| `reward_funcs`, `reward_weights` | `reward`, with a `weight` for each item |
-| `use_vllm` | `engine.name`: vllm |
-| `eval_steps`, `save_steps`, `report_to` | `eval.every`, `train.save_every`, `tracking.to` |
-| `resume_from_checkpoint` | Run the same command again |
-
-In RL, `train.batch_size` counts prompts, whereas TRL's batch size counts completions.
+field. The mappings follow each tool's source and clients, as of TRL 1.20, Unsloth 2026.10, Axolotl
+0.21, LLaMA-Factory 0.9.5 and verl 0.9. Fields that only tune speed, memory or logging are left out.
+`python docs/migrating.py` generates this page.
 """
 
 
-def section(table: ImportTable) -> str:
-    about = textwrap.fill(table.about, 100, break_long_words=False, break_on_hyphens=False)
-    head = f"\n## {table.tool[0].upper()}{table.tool[1:]}\n\n{about}\n\n"
-    columns = "| Field | Default | Setting | Notes |\n|---|---|---|---|\n"
-    return head + columns + "".join(map(row, table.entries))
+def paragraph(text: str) -> str:
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) + "\n\n"
 
 
-def row(entry: Entry) -> str:
+def section(table: ImportTable, entries: Iterable[Entry] | None = None, more: str = "") -> str:
+    head = f"\n## {table.tool}\n\n" if table.tool == "verl" else f"\n## {title(table.tool)}\n\n"
+    return head + paragraph(table.about) + more + rows(entries or table.entries)
+
+
+def title(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def rows(entries: Iterable[Entry]) -> str:
+    """Neighbors that differ only in their names share a row."""
+    lines = ["| Field | Default | Setting | Notes |\n|---|---|---|---|\n"]
+    for rest, same in groupby(entries, cells):
+        lines.append(f"| {', '.join(map(names, same))} | {rest} |\n")
+    return "".join(lines)
+
+
+def names(entry: Entry) -> str:
     section = entry.name[: entry.name.rfind(".") + 1]
     aliases = (alias.removeprefix(section) for alias in entry.names[1:])
-    names = " or ".join(f"`{name}`" for name in (entry.name, *aliases))
+    return " or ".join(f"`{name}`" for name in (entry.name, *aliases))
+
+
+def cells(entry: Entry) -> str:
     default = "" if entry.default is None else plain(entry.default)
     settings = ", ".join(f"`{name}`" for name in entry.settings) or "none"
-    return f"| {names} | {default} | {settings} | {notes(entry)} |\n"
+    return f"{default} | {settings} | {notes(entry)}"
+
+
+def listing(lead: str, pairs: Mapping[str, object], verb: str = "is") -> str:
+    items = ", ".join(f"`{name}` {verb} `{plain(value)}`" for name, value in pairs.items())
+    return paragraph(f"{lead}: {items}.")
+
+
+def trl_section() -> str:
+    rates = {method: own["learning_rate"] for method, own in trl.DEFAULTS.items()}
+    text = listing("Each trainer has its own default learning rate", rates, "has")
+    text += listing("On the command line, an adapter has these defaults", trl.ADAPTER)
+    text += listing("`LoraConfig` has others", trl_script.PEFT)
+    text += listing("So has Unsloth", trl_script.UNSLOTH_ADAPTER | trl_script.UNSLOTH)
+    text = section(trl.table("sft"), [*trl.COMMON, *trl.SCRIPT_ONLY], text)
+    shown = [*hf_trainer.TABLE.entries]
+    for method, entries in trl.METHODS.items():
+        if own := [entry for entry in entries if entry not in shown]:
+            text += f"\n### Also for {method}\n\n{rows(own)}"
+        shown += own if method == "grpo" else []
+    return text + "\nRLOO shares GRPO's fields for sampling and rewards, and has 2 generations.\n"
+
+
+def renaming_section(table: ImportTable, tool: Any) -> str:
+    text = listing("It has its own names for shared fields", tool.RENAMES)
+    text += listing("Their defaults differ", tool.DEFAULTS)
+    return section(table, [*tool.FIRST, *tool.LAST], text)
 
 
 def notes(entry: Entry) -> str:
@@ -108,7 +128,13 @@ def plain(value: object) -> str:
 
 
 def render() -> str:
-    return HEADER + "".join(map(section, TABLES))
+    popular = (
+        section(hf_trainer.TABLE),
+        trl_section(),
+        renaming_section(axolotl.table("sft"), axolotl),
+        renaming_section(llama_factory.TABLE, llama_factory),
+    )
+    return "".join((HEADER, *popular, *map(section, TABLES)))
 
 
 if __name__ == "__main__":

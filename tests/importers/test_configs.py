@@ -11,7 +11,16 @@ from burnish.cli.app import app
 from burnish.config.serialization import parse_yaml
 from burnish.config.study import load_study
 from burnish.data.prompts import PromptTemplate
-from burnish.importers import easyr1, lightrft, llama_stack, precision_study, smolfactory
+from burnish.importers import (
+    axolotl,
+    easyr1,
+    lightrft,
+    llama_factory,
+    llama_stack,
+    precision_study,
+    smolfactory,
+    trl,
+)
 from burnish.importers.detect import TABLES
 from tests.helpers.importer_checks import idle_fields, lookup, unknown_settings
 from tests.helpers.paths import FIXTURES_DIR, ROOT
@@ -43,7 +52,11 @@ def test_the_page_is_current():
     assert page == (ROOT / "docs/migrating.md").read_text(), "Run: python docs/migrating.py"
 
 
-@pytest.mark.parametrize("table", TABLES, ids=lambda table: table.tool)
+ALL_TABLES = [*TABLES, llama_factory.TABLE, *(trl.table(m, *trl.SCRIPT_ONLY) for m in trl.METHODS)]
+ALL_TABLES += map(axolotl.table, ("sft", "dpo", "grpo"))
+
+
+@pytest.mark.parametrize("table", ALL_TABLES, ids=lambda table: table.tool)
 def test_each_mapped_setting_exists_and_each_other_field_has_a_reason(table):
     assert unknown_settings(table) == []
     unmapped = [entry for entry in table.entries if not entry.to]
@@ -446,9 +459,8 @@ def test_secrets_are_never_printed(content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "not a config of SmolFactory"),
-        ("Dear reader, it's prose.", "not a config of SmolFactory"),
-        ("actor_rollout_ref: {a: 1}\ndata: {a: 1}\nalgorithm: {a: 1}", "not a config of"),
+        ("", "not a config of TRL"),
+        ("Dear reader, it's prose.", "not a config of TRL"),
         ("worker: &a {actor: *a}", "aliases stand for too many"),
         pytest.param(
             "worker: &a0 1\n" + "".join(f"a{n}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),

@@ -11,12 +11,13 @@ from burnish.utils.console import escape_control
 
 
 def import_config(
-    file: Annotated[str, typer.Argument(help="A config, a config module or a launch script.")],
+    file: Annotated[str, typer.Argument(help="A config, a script or a notebook.")],
     overrides: Overrides = None,
 ) -> None:
     """Print another tool's config as a recipe or a study. The file is read, and never run.
 
-    It may be of SmolFactory, LightRFT, EasyR1, NeMo Customizer, Llama Stack or a precision study.
+    It may be of TRL, Unsloth, Axolotl, LLaMA-Factory, verl, SmolFactory, LightRFT, EasyR1, NeMo
+    Customizer, Llama Stack or a precision study.
     """
     with handle_errors():
         imported = burnish.import_config(file, overrides or ())

@@ -26,11 +26,15 @@ def import_config(file: str | PathLike[str], overrides: Iterable[str] = ()) -> I
 
     Each override is `dotted.key=value`, as for `load_recipe`, and may supply what is needed.
     """
-    imported = read_config(Path(file))
+    changes = [*parse_overrides(overrides)]
+    # Some configs leave these two to the command, and their defaults and batch sizes follow them.
+    kinds = {"method.name": str, "parallel.processes": int}
+    preset = {key: value for key, value in changes if type(value) is kinds.get(key)}
+    imported = read_config(Path(file), preset)
     masked: list[MissingKey] = []
     settings = _without_secrets(imported.settings, "", masked)
     needs = [*imported.needs, *masked]
-    for key, value in parse_overrides(overrides):
+    for key, value in changes:
         assign(settings, key, value)
         needs = [need for need in needs if not _overlap(key, need.setting)]
     _check(settings, [need for need in needs if need not in masked], imported.kind, str(file))

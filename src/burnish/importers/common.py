@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any, Literal
 
+from burnish.config.fields import OneOrMore
 from burnish.importers.result import Unsupported
 from burnish.importers.table import Condition, Conversion, Entry, RecipeBuilder
 
@@ -13,6 +14,7 @@ CLIPS = "method.clip_low", "method.clip_high"
 BATCH = "train.batch_size", "method.updates"
 KL_PLACES = {True: "loss", False: "reward"}
 NF4 = {True: "nf4", False: None}
+VISION_NAME = re.compile(r"vl|vision|llava|omni|pixtral|gemma-3|qwen3\.5|\dv\b", re.IGNORECASE)
 
 MICRO_BATCH = (
     "Micro-batches are counted in tokens and sized to fit, and change only rounding. "
@@ -20,11 +22,21 @@ MICRO_BATCH = (
 )
 NO_PADDING = "Always on: batches are packed, without padding."
 KERNELS = "Burnish chooses the fastest kernels that the model and the device allow."
+SPEED = "These only tune speed, memory or logging."
+ABSENT = "Burnish has nothing like it, and trains without it."
+K1_IN_LOSS = (
+    "In the loss, Burnish gives k1 the KL's gradient, so it holds the policy back. The "
+    "source's averages to zero. For no pull, set method.kl.coef=0."
+)
 MULTI_NODE = "Start Burnish on each node with torchrun or Slurm."
 MIXED_DTYPES = "Burnish computes in the dtype of 16-bit weights, never in another."
 
 CRITIC = Condition(lambda draft: draft.get("method.name") == "ppo", "Only gae has a critic.")
 SERVED = Condition(lambda draft: draft.get("engine.name"), "The local engine needs none.")
+TRACKED = Condition(lambda draft: draft.get("tracking.to"), "No tracker takes it.")
+HAS_PROJECT = Condition(
+    lambda draft: {"wandb", "trackio"} & {*(draft.get("tracking.to") or ())}, TRACKED.otherwise
+)
 COSINE = Condition(
     lambda draft: draft.get("optimizer.schedule") == "cosine", "Only a cosine schedule has a floor."
 )
@@ -107,6 +119,41 @@ def column(usual: str) -> Conversion:
     return lambda name, draft: None if name == usual else name
 
 
+def trust(field: str) -> Conversion:
+    def convert(trusted: bool, draft: RecipeBuilder) -> bool:
+        if trusted:
+            text = "The model's own Python code will run. Remove it unless it is needed."
+            draft.note(field, text)
+        return trusted
+
+    return convert
+
+
+def trackers(name: str, prefix: str, *known: str) -> Entry:
+    """Return a field that lists trackers, of which the known ones are carried over."""
+
+    def convert(names: list[str], draft: RecipeBuilder) -> list[str] | None:
+        if others := [name for name in names if name not in (*known, "console", "file", "none")]:
+            draft.note(prefix + name, f"Burnish does not report to {' or '.join(others)}.", "lost")
+        return [name for name in names if name in known] or None
+
+    doc = f"Only {', '.join(known[:-1])} and {known[-1]} are carried over."
+    return Entry(name, OneOrMore[str], "tracking.to", convert, doc=doc)
+
+
+def processes(_: int, draft: RecipeBuilder) -> int | None:
+    """It is `n_gpus_per_node` times `nnodes`."""
+    per_node, nodes = draft["trainer.n_gpus_per_node"], draft["trainer.nnodes"] or 1
+    if nodes > 1:
+        draft.note("trainer.nnodes", MULTI_NODE)
+    return (per_node or 8) * nodes if per_node or nodes > 1 else None
+
+
+def warmup_rollouts(rollouts: int, draft: RecipeBuilder) -> int:
+    """It counts rollouts, and is multiplied by the updates of each."""
+    return max(rollouts, 0) * draft.get("method.updates") * (draft.get("method.epochs") or 1)
+
+
 def lengths(prompt_field: str, response_field: str) -> Conversion:
     def convert(_: int, draft: RecipeBuilder) -> dict[str, int]:
         """`train.max_length` is the prompt's limit plus the response's."""
@@ -138,11 +185,15 @@ def note_rl_differences(engine_field: str, estimator_field: str, draft: RecipeBu
         )
         draft.note(engine_field, text)
     if (draft.get("method.kl.where"), draft.get("method.kl.estimator")) == ("loss", "k1"):
-        text = (
-            "In the loss, Burnish gives k1 the KL's gradient, so it holds the policy back. The "
-            "source's averages to zero. For no pull, set method.kl.coef=0."
-        )
-        draft.note(estimator_field, text)
+        draft.note(estimator_field, K1_IN_LOSS)
+
+
+def keep_weights_whole(field: str, draft: RecipeBuilder) -> None:
+    """Turn sharding off for an optimizer that cannot work on shards."""
+    name = draft.get("optimizer.name")
+    if name in ("adamw8bit", "muon") and (draft.get("parallel.processes") or 1) > 1:
+        draft.set("parallel.shard", "none")
+        draft.note(field, f"With {name}, each GPU holds the whole model. To shard it, use adamw.")
 
 
 def need_model_and_data(draft: RecipeBuilder, prefix: str = "") -> None:

@@ -19,7 +19,7 @@ from burnish.importers import common
 from burnish.importers.common import Dtype, if_positive, ignored, short, unsupported, within
 from burnish.importers.result import Ignored, Imported, Invalid, Unsupported
 from burnish.importers.table import Condition, Entry, ImportTable, RecipeBuilder, translate
-from burnish.importers.unresolved import Unresolved
+from burnish.importers.unresolved import mark_interpolations
 
 ACTOR_MARKS = ("global_batch_size", "micro_batch_size_per_device_for_update", "ppo_epochs", "optim")
 REF_MARKS = ("strategy", "offload", "micro_batch_size_per_device_for_experience")
@@ -37,10 +37,7 @@ _METHODS = {"grpo": "grpo", "gae": "ppo", "rloo": "rloo", "reinforce_plus_plus":
 _KL_ESTIMATORS = {"kl": "k1", "abs": "abs", "mse": "k2", "low_var_kl": "low_var_k3"}
 _LOSSES = {"default": "ppo", "gspo": "gspo", "gspo_token": "gspo", "cispo": "cispo", "sapo": "sapo"}
 _SIGNATURES = {"batch": "easyr1", "sequential": "easyr1-sequential"}
-_TRACKERS = ("wandb", "tensorboard")
-_VISION_NAME = re.compile(r"vl|vision|llava|omni|pixtral|gemma-3|qwen3\.5|\dv\b", re.IGNORECASE)
 _JINJA_CODE = re.compile(r"\{\{.*?\}\}|\{%.*?%\}", re.DOTALL)
-_INTERPOLATION = re.compile(r"\$\{(?!env\.)\w*\.[\w.]+[:}]")
 _TIES = "Groups are dropped when their rewards are all equal, whatever their mean."
 _COPIED = "Derived: EasyR1 copies it from another field."
 _FSDP = "Always FSDP, as in EasyR1, unless you set `parallel.strategy`."
@@ -88,20 +85,13 @@ def convert(config: Mapping[str, Any], origin: str) -> Imported:
         defaults |= EARLY_KL | {f"{_REWARD}compute_score": "math"}
         if not any(name.startswith(f"{_ACTOR}clip_ratio_") for name in names):
             defaults |= _EARLY_LOSS
-    return translate(TABLE.with_defaults(defaults), _mark_interpolations(config), origin)
+    return translate(TABLE.with_defaults(defaults), mark_interpolations(config), origin)
 
 
 def from_classes(actor: dict[str, Any], reference: dict[str, Any], origin: str) -> Imported:
     if isinstance(actor.get("model"), dict) and actor["model"].get("trust_remote_code"):
         del actor["model"]["trust_remote_code"]  # A class's default is not the user's consent.
     return convert({"actor": actor, "ref": reference}, origin)
-
-
-def _mark_interpolations(value: Any) -> Any:
-    """Mark values such as `${oc.env:HOME}` as unresolved: OmegaConf fills them in at run time."""
-    if isinstance(value, Mapping):
-        return {key: _mark_interpolations(item) for key, item in value.items()}
-    return Unresolved() if isinstance(value, str) and _INTERPOLATION.search(value) else value
 
 
 def _is_early(draft: RecipeBuilder) -> bool:
@@ -149,7 +139,7 @@ def _prompt_template(given: str, draft: RecipeBuilder) -> str | None:
 def _pixels(name: str, default: int) -> Entry:
     def convert(count: int, draft: RecipeBuilder) -> dict[str, int] | None:
         """It is set only if the model's name is that of a vision model."""
-        if _VISION_NAME.search(draft[f"{_ACTOR}model.model_path"] or ""):
+        if common.VISION_NAME.search(draft[f"{_ACTOR}model.model_path"] or ""):
             return (draft.get("model.processor") or {}) | {name: count}
         if f"data.{name}" not in draft.given:
             return None
@@ -185,31 +175,12 @@ _DATA = within(
 )
 
 
-def _processes(_: int, draft: RecipeBuilder) -> int | None:
-    """It is `n_gpus_per_node` times `nnodes`."""
-    per_node, nodes = draft["trainer.n_gpus_per_node"], draft["trainer.nnodes"] or 1
-    if nodes > 1:
-        draft.note("trainer.nnodes", common.MULTI_NODE)
-    return (per_node or 8) * nodes if per_node or nodes > 1 else None
-
-
-def _trackers(names: list[str], draft: RecipeBuilder) -> list[str] | None:
-    """Only wandb and tensorboard are carried over."""
-    if others := [name for name in names if name not in (*_TRACKERS, "console", "file")]:
-        draft.note("trainer.logger", f"Burnish does not report to {' or '.join(others)}.", "lost")
-    return [name for name in names if name in _TRACKERS] or None
-
-
-def _tracked_by(*names: str) -> Condition:
-    return Condition(lambda d: {*names} & {*(d.get("tracking.to") or ())}, "No tracker takes it.")
-
-
 _TRAINER = within(
     "trainer.",
     Entry("total_epochs", Count, "train.epochs", default=15, alias="total_episodes"),
     Entry("max_steps", Count, "train.steps", doc="It takes the place of epochs."),
-    Entry("n_gpus_per_node", Count, "parallel.processes", _processes),
-    Entry("nnodes", Count, "parallel.processes", _processes),
+    Entry("n_gpus_per_node", Count, "parallel.processes", common.processes),
+    Entry("nnodes", Count, "parallel.processes", common.processes),
     Entry("critic_warmup", Natural, "method.critic.warmup_steps", when=common.CRITIC),
     Entry("max_try_make_batch", int, "method.max_rounds", if_positive, default=20, when=_FILTERS),
     Entry("val_freq", int, "eval.every", if_positive, when=_EVALUATES, alias="test_freq"),
@@ -228,9 +199,9 @@ _TRAINER = within(
         "Merge that checkpoint into a model folder, and give it as model.name.",
     ),
     ignored("find_last_checkpoint", "Always on: the same command resumes."),
-    Entry("logger", OneOrMore[str], "tracking.to", _trackers),
-    Entry("project_name", str, "tracking.project", when=_tracked_by("wandb")),
-    Entry("experiment_name", str, "tracking.name", when=_tracked_by(*_TRACKERS)),
+    common.trackers("logger", "trainer.", "wandb", "tensorboard"),
+    Entry("project_name", str, "tracking.project", when=common.HAS_PROJECT),
+    Entry("experiment_name", str, "tracking.name", when=common.TRACKED),
 )
 
 
@@ -365,9 +336,7 @@ def _trust(trusted: bool, draft: RecipeBuilder) -> bool | None:
         text = "On by default in EasyR1, but left off. Turn it on if the model needs it."
         draft.note(field, text)
         return None
-    if trusted:
-        draft.note(field, "The model's own Python code will run. Remove it unless it is needed.")
-    return trusted
+    return common.trust(field)(trusted, draft)
 
 
 def _modules(names: list[str], draft: RecipeBuilder) -> list[str]:
@@ -388,11 +357,6 @@ _MODEL = within(
 )
 
 
-def _warmup_steps(rollouts: int, draft: RecipeBuilder) -> int:
-    """It counts rollouts, and is multiplied by the updates of each."""
-    return rollouts * draft.get("method.updates") * (draft.get("method.epochs") or 1)
-
-
 _Schedule = Literal["constant", "cosine"]
 _OPTIMIZER = within(
     f"{_ACTOR}optim.",
@@ -401,7 +365,7 @@ _OPTIMIZER = within(
     Entry("weight_decay", NonNegative, "optimizer.weight_decay", default=1e-2),
     Entry("strategy", str, "optimizer.moment_dtype", {"adamw": "fp32", "adamw_bf16": "bf16"}),
     Entry("lr_warmup_ratio", Fraction, "optimizer.warmup_ratio", alias="lr_warmup_steps_ratio"),
-    Entry("lr_warmup_steps", Natural, "optimizer.warmup_steps", _warmup_steps),
+    Entry("lr_warmup_steps", Natural, "optimizer.warmup_steps", common.warmup_rollouts),
     Entry("lr_scheduler_type", _Schedule, "optimizer.schedule", alias="warmup_style"),
     Entry("min_lr_ratio", Fraction, "optimizer.min_lr_ratio", when=common.COSINE),
     ignored("training_steps", "Derived from the run's length."),

@@ -1,8 +1,9 @@
 """An importer is a table with one entry for each field of another tool's config."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
@@ -27,7 +28,8 @@ from burnish.importers.result import (
 from burnish.importers.unresolved import EnvValue, find_unresolved, is_secret, resolve_env_defaults
 from burnish.utils.secrets import redact
 
-_TEXT_TYPES = (str, Text, str | None, Text | None, bool | str)
+_TEXT_TYPES = (str, Text, str | None, Text | None, bool | str, str | list[str])
+_OFF = ("false", "none", "0", "0.0", "", "[]", "{}")
 
 # Readers look for these, whatever their values.
 _KEPT = {"rank", "beta", "group_size", "batch_size", "coef", "where", "strategy", "seeds"}
@@ -110,6 +112,19 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Group:
+    """Fields that become no setting and share one note. Lost ones are reported only if on."""
+
+    text: str
+    patterns: str
+    """The names, with spaces between them, and * for any text."""
+    fate: Fate = "lost"
+
+    def __contains__(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.patterns.split())
+
+
+@dataclass(frozen=True)
 class ImportTable:
     """The entries for one tool's config. docs/migrating.md is generated from these tables."""
 
@@ -121,6 +136,9 @@ class ImportTable:
     finish: Callable[[RecipeBuilder], None] | None = None
     """It runs last, to set what the source does without a field and to ask for what is missing."""
     kind: Kind = "recipe"
+    groups: Sequence[Group] = ()
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """The tool's own names for entries that it shares with another tool."""
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ImportTable":
         """Return the table for a form or a release of the source that has other defaults."""
@@ -128,14 +146,24 @@ class ImportTable:
         return replace(self, entries=entries)
 
 
-def translate(table: ImportTable, config: Mapping[str, Any], origin: str) -> Imported:
-    """Apply a table to a config whose keys are nested or dotted.
+def translate(
+    table: ImportTable,
+    config: Mapping[str, Any],
+    origin: str,
+    preset: Mapping[str, Any] | None = None,
+) -> Imported:
+    """Apply a table to a config whose keys are nested or dotted, starting from `preset` settings.
 
     One `InputError` reports all ill-typed or invalid fields. The result is not validated against
     the recipe's schema and no variable is expanded, so the config may come from an untrusted user.
     """
     given, unread = _read_fields(table, config, origin)
     draft = RecipeBuilder(given, defaults={entry.name: entry.default for entry in table.entries})
+    for setting, value in (preset or {}).items():
+        draft.set(setting, value)
+    written = {name for name, _ in flatten(config)}
+    renames = sorted(table.renames.items(), key=lambda names: names[0] in written)
+    shown = {shared: own for own, shared in renames if shared not in written}
     problems = []
     for entry in table.entries:
         try:
@@ -147,12 +175,13 @@ def translate(table: ImportTable, config: Mapping[str, Any], origin: str) -> Imp
         except Unsupported as reason:
             draft.note(entry.name, str(reason), "lost")
         except Invalid as reason:
-            problems.append(f"{entry.name}: {reason}")
+            problems.append(f"{shown.get(entry.name, entry.name)}: {reason}")
     if problems:
         raise input_error(origin, problems)
     if table.finish:
         table.finish(draft)
-    settings, notes = drop_defaults(draft.settings, table.kind), (*draft.notes, *unread)
+    notes = (*(replace(n, field=shown.get(n.field, n.field)) for n in draft.notes), *unread)
+    settings = drop_defaults(draft.settings, table.kind)
     return Imported(table.tool, table.kind, settings, notes, needs=tuple(draft.needs))
 
 
@@ -184,6 +213,7 @@ def _read_fields(
 ) -> tuple[dict[str, Any], list[ImportNote]]:
     """Return the known fields with their validated values, and notes on the other fields."""
     entries = {name: entry for entry in table.entries for name in entry.names}
+    entries |= {own: entries[shared] for own, shared in table.renames.items() if shared in entries}
     sections = {name[:at] for name in entries for at, char in enumerate(name) if char == "."}
     given: dict[str, Any] = {}
     notes, problems = [], []
@@ -207,8 +237,12 @@ def _read_fields(
                     problems.append(f"{name}: {error}")
         elif value is not None and name in sections:
             problems.append(f"{name}: expected a mapping.")
+        elif group := next((group for group in table.groups if name in group), None):
+            if value is not None and (group.fate != "lost" or str(value).lower() not in _OFF):
+                notes.append(ImportNote(name, group.fate, group.text))
         elif value is not None:
-            nearest = get_close_matches(name, [e.name for e in table.entries], n=1, cutoff=0.85)
+            names = [*(e.name for e in table.entries), *table.renames]
+            nearest = get_close_matches(name, names, n=1, cutoff=0.85)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
             text = f"Not a field that Burnish knows of {table.tool}.{hint}"
             notes.append(ImportNote(name, "unknown", text))
@@ -241,10 +275,10 @@ def drop_defaults(settings: dict[str, Any], kind: Kind) -> dict[str, Any]:
 
 def _prune(settings: dict[str, Any], section: type[BaseConfig]) -> dict[str, Any]:
     kept = {}
-    for name, field in section.model_fields.items():
+    for name, declared in section.model_fields.items():
         if name not in settings:
             continue
-        value, default = settings[name], _as_lists(field.default)
+        value, default = settings[name], _as_lists(declared.default)
         if isinstance(value, dict) and (inner := _section_of(section, name, value)):
             # Where the default is null, even an empty section switches something on.
             if (value := _prune(value, inner)) or default is None:

@@ -15,6 +15,7 @@ ISSUED_KEY = re.compile(
     r"(?<![\w-])((sk|nvapi)-[\w-]{20,}|(hf|ghp)_[^\W_]{30,}|Bearer [\w.-]{20,})"
 )
 """This matches API keys and tokens, which are secret whatever their field is called."""
+_INTERPOLATION = re.compile(r"\$\{(?!env\.)\w*\.[\w.]+[:}]")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,13 @@ def resolve_env_defaults(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [resolve_env_defaults(item) for item in value]
     return value.value if isinstance(value, EnvValue) else value
+
+
+def mark_interpolations(value: Any) -> Any:
+    """Mark values such as `${oc.env:HOME}` as unresolved: OmegaConf fills them in at run time."""
+    if isinstance(value, Mapping):
+        return {key: mark_interpolations(item) for key, item in value.items()}
+    return Unresolved() if isinstance(value, str) and _INTERPOLATION.search(value) else value
 
 
 def find_unresolved(value: Any) -> Iterator[Unresolved]:

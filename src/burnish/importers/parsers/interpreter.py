@@ -36,7 +36,7 @@ class _Return(Exception):
 
 
 @dataclass(frozen=True)
-class _ImportedName:
+class ImportedName:
     """A built-in or imported object, of which only the dotted name is known."""
 
     name: str
@@ -79,8 +79,8 @@ class Interpreter:
         """The lines that pass an instance to unknown code, which may change it."""
         self._import_sibling, self._steps = import_sibling, 0
 
-    def run_module(self, tree: ast.Module, scope: Scope) -> None:
-        scope["__name__"] = "config"
+    def run_module(self, tree: ast.Module, scope: Scope, name: str = "config") -> None:
+        scope["__name__"] = name
         try:
             self._run(tree.body, scope)
         except _Return:
@@ -134,11 +134,11 @@ class Interpreter:
             case ast.ClassDef(name):
                 scope[name] = self._define_class(statement, scope)
             case ast.Import(aliases):
-                scope.update({a.asname: _ImportedName(a.name) for a in aliases if a.asname})
+                scope.update({a.asname: ImportedName(a.name) for a in aliases if a.asname})
             case ast.ImportFrom(module, aliases):
                 exported = self._import_sibling(module or "") or ChainMap()
                 for alias in aliases:
-                    found = exported.get(alias.name, _ImportedName(f"{module}.{alias.name}"))
+                    found = exported.get(alias.name, ImportedName(f"{module}.{alias.name}"))
                     scope |= exported if alias.name == "*" else {alias.asname or alias.name: found}
             case _ if not isinstance(statement, ast.Pass | ast.Assert):
                 raise NotStatic
@@ -244,7 +244,7 @@ class Interpreter:
             case ast.Constant(str() | int() | float() | None):
                 return node.value
             case ast.Name(name):
-                return scope.get(name, _ImportedName(name))
+                return scope.get(name, ImportedName(name))
             case ast.List(items):
                 return self._items(items, scope)
             case ast.Tuple(items):
@@ -258,7 +258,7 @@ class Interpreter:
                 return self._attribute(known(self._eval(owner, scope)), name)
             case ast.Subscript(owner, index):
                 holder, key = known(self._eval(owner, scope)), self._eval(index, scope)
-                if holder == _ImportedName("os.environ"):
+                if holder == ImportedName("os.environ"):
                     return self._getenv(key, Unresolved(node.lineno), node.lineno)
                 return apply(operator.getitem, holder, key)
             case ast.Call():
@@ -308,14 +308,14 @@ class Interpreter:
             callee = self._attribute(owner, node.func.attr)
         else:
             callee = self._eval(node.func, scope)
-        if callee == _ImportedName("super") and _SUPER in scope:
+        if callee == ImportedName("super") and _SUPER in scope:
             return scope[_SUPER]
         return self._invoke(callee, args, kwargs, node.lineno)
 
     def _invoke(self, callee: Any, args: list[Any], kwargs: dict[str, Any], line: int) -> Any:
         if isinstance(callee, Function | Class):
             return self.call(callee, args, kwargs)
-        name = callee.name if isinstance(callee, _ImportedName) else ""
+        name = callee.name if isinstance(callee, ImportedName) else ""
         match name.rpartition(".")[2], args:
             case _, [key, *default] if name in ("os.getenv", "os.environ.get"):
                 return self._getenv(key, (*default, kwargs.get("default"))[0], line)
@@ -339,9 +339,9 @@ class Interpreter:
         raise NotStatic
 
     def _attribute(self, owner: Any, name: str) -> Any:
-        if isinstance(owner, _ImportedName):
+        if isinstance(owner, ImportedName):
             dotted = f"{owner.name}.{name}"
-            return name if dotted in _DTYPES else _ImportedName(dotted)
+            return name if dotted in _DTYPES else ImportedName(dotted)
         if not isinstance(owner, Instance | Class):
             raise NotStatic
         cls = owner if isinstance(owner, Class) else owner.cls
@@ -363,7 +363,7 @@ class Interpreter:
 
 
 def _truth(value: Any) -> bool:
-    if isinstance(value := known(value), _ImportedName):
+    if isinstance(value := known(value), ImportedName):
         raise NotStatic
     return bool(value)
 

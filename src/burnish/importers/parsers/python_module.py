@@ -34,7 +34,7 @@ class PythonModule:
     def __init__(self, tree: ast.Module, path: Path) -> None:
         self.path = path
         self._siblings: dict[Path, Scope | None] = {path: None}
-        self._interpreter = Interpreter(self._sibling)
+        self._interpreter = self._new_interpreter()
         self.variables, self.doubts = self._interpreter.variables, self._interpreter.doubts
         self._names: Scope = ChainMap()
         self._values = 0
@@ -74,6 +74,9 @@ class PythonModule:
             return None
         with self._reading():
             return self._plain(self._interpreter.call(function, [*args], {}))
+
+    def _new_interpreter(self) -> Interpreter:
+        return Interpreter(self._sibling)
 
     def _call_get_config(self) -> None:
         function = self._names.get("get_config")

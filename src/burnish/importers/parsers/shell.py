@@ -185,7 +185,7 @@ def _value(word: str, line: int) -> Any:
 
 
 def flag_name(word: Any) -> str | None:
-    flag = _FLAG.fullmatch(_text(word))
+    flag = _FLAG.fullmatch(text_of(word))
     return flag and flag[1].replace("-", "_")
 
 
@@ -202,11 +202,11 @@ def read_flags(
     for word in words:
         if (new := flag_name(word)) is not None:
             name, flags[new] = new, [] if new in lists else True
-            if "=" not in _text(word):
+            if "=" not in text_of(word):
                 continue
             word = after_equals(word)
         is_unresolved = isinstance(resolve_env_defaults(word), Unresolved)
-        is_bool = _text(word).lower() in ("true", "false", "0", "1")
+        is_bool = text_of(word).lower() in ("true", "false", "0", "1")
         if name and name in lists and not (is_unresolved and flags[name]):
             flags[name].append(word)
         elif name and name not in lists and (is_bool or name not in switches):
@@ -223,5 +223,5 @@ def after_equals(word: str | EnvValue) -> Any:
     return EnvValue(word.reference.partition("=")[2], value)
 
 
-def _text(word: Any) -> str:
+def text_of(word: Any) -> str:
     return word.reference if isinstance(word, EnvValue) else word if isinstance(word, str) else ""
