@@ -29,6 +29,7 @@ STAND_INS = {
     "capitals.yaml": "{data: capitals.csv, reward: exact}",
     "rates.yaml": "{recipe: quickstart, arms: {usual: null}}",
 }
+OTHER_TOOLS = ("docs/migrating.md", "docs/trl-and-verl.md")
 # Paths outside `burnish.__all__` that users were given, which must keep working.
 DEEP_PATHS = [
     "burnish.analysis.studies.read_study",
@@ -73,7 +74,7 @@ def python_paths(page):
 def settings_in_text(page):
     """The migration tables name other tools' settings too, and are made from our schema."""
     sections = "|".join(burnish.Recipe.model_fields)
-    for span in manual.code_spans(page) if page != "docs/migrating.md" else ():
+    for span in manual.code_spans(page) if page not in OTHER_TOOLS else ():
         key = re.match(rf"(?:{sections})\.[a-z_]+\b", span)
         if key and not re.match(r"\S+\.(safetensors|jsonl?|tar|py|csv)\b|\S+\.N\b", span):
             yield key[0]
