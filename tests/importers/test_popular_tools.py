@@ -361,6 +361,11 @@ def test_mistakes_are_named(content, message):
         imported(content)
 
 
+def test_a_script_without_a_trainer_is_not_called_bad_yaml():
+    with pytest.raises(burnish.InputError, match="not a config of TRL"):
+        imported("import os\ndef main():\n    size: int = 1\n", name="train.py")
+
+
 KEYS = st.sampled_from(["path", "type", "split", "data_files", "field", "roles", "train"])
 VALUES = st.recursive(
     st.sampled_from([None, True, False, 0, -1, 2, 0.5, "", "a", "a,b", "json", "cispo", "epoch"]),

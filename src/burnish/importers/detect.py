@@ -119,6 +119,8 @@ def _as_mapping(text: str, path: Path, preset: Preset) -> Imported | None:
     try:
         config = _mapping_in(text, path)
     except InputError as error:
+        if path.suffix == ".py":  # Python without a config is not a mistake in YAML.
+            return None
         raise _Malformed(str(error)) from None
     if not isinstance(config, dict):
         return None
