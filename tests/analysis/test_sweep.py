@@ -74,6 +74,7 @@ def test_rows_are_held_out_the_winner_trains_further_and_the_sweep_resumes(offli
         burnish.sweep(recipe, [RATES, "train.batch_size=2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "swept", "metric"),
     [
@@ -93,6 +94,7 @@ def test_preference_runs_are_ranked_by_what_compares(offline, started, method, s
     assert metric == "eval_accuracy" or np.isfinite(result.ranking[1].difference.low)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", [None, "new_reward"])
 def test_rl_is_ranked_by_reward_or_a_task_over_seeds(recipe, started, metric):
     task = "eval.tasks=[{name: new, data: test.jsonl, reward: 'rewards.py:digits'}]"

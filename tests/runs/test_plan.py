@@ -51,7 +51,7 @@ def test_planning_does_not_walk_through_a_huge_run(recipe, settings, steps):
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_a_plan_is_printed_where_output_is_not_utf8(offline, encoding):
-    process = Forked(with_encoding, encoding, "plan", offline(), "output=你好")
+    process = Forked(with_encoding, encoding, "plan", offline(), "output=你好", "--show-recipe")
     process.stdout.reconfigure(encoding=encoding)
     out, err = process.communicate()
     assert process.returncode == 0, err

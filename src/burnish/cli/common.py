@@ -32,7 +32,12 @@ def given_options(context: typer.Context, *excluded: str) -> dict[str, Any]:
 
 
 def load_recipe(recipe: str, overrides: list[str] | None) -> "burnish.Recipe":
-    """Load a recipe, with advice for the habits that other trainers teach."""
+    check_arguments(recipe, overrides)
+    return burnish.load_recipe(recipe, overrides or ())
+
+
+def check_arguments(recipe: str, overrides: list[str] | None) -> None:
+    """Give advice for the habits that other trainers teach."""
     for flag in (word for word in (recipe, *(overrides or ())) if word.startswith("-")):
         raise burnish.InputError(
             f"{flag.partition('=')[0]}: no such option. Write settings after the recipe, without "
@@ -43,7 +48,6 @@ def load_recipe(recipe: str, overrides: list[str] | None) -> "burnish.Recipe":
             f"{recipe}: this is data, where a recipe belongs. Name a recipe first, like: "
             f"burnish train sft data.train={recipe}"
         )
-    return burnish.load_recipe(recipe, overrides or ())
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import burnish
-from burnish.cli.common import AsJson, RecipeName, handle_errors
+from burnish.cli.common import AsJson, RecipeName, check_arguments, handle_errors
 
 
 def sweep(
@@ -25,6 +25,7 @@ def sweep(
 ) -> None:
     """Train every combination of some settings, and rank them. The same command again resumes."""
     with handle_errors("Stopped. The same command resumes."):
+        check_arguments(recipe, overrides)
         result = burnish.sweep(recipe, overrides, metric=metric, workers=workers)
     print(json.dumps(result.as_dict(), indent=2) if as_json else result.summary())
     if result.failures:

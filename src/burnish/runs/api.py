@@ -10,6 +10,7 @@ from burnish.distributed.launch import current_cluster, launch
 from burnish.distributed.rank_info import find_rank_info
 from burnish.runs.callbacks import Callbacks
 from burnish.runs.plan.report import PlanReport
+from burnish.runs.plan.target import Target
 from burnish.runs.progress import ProgressDisplay
 from burnish.runs.result import RunResult
 from burnish.storage import RunDir
@@ -70,16 +71,22 @@ def _import_run() -> Callable[..., None]:
 
 
 def plan(
-    recipe: RecipeSource, overrides: Iterable[str] = (), samples: int = 3, load_weights: bool = True
+    recipe: RecipeSource,
+    overrides: Iterable[str] = (),
+    samples: int = 3,
+    load_weights: bool = True,
+    target: str | None = None,
 ) -> PlanReport:
     """Check a recipe and all of its data, and report what would be trained on.
 
     It writes no run folder. `samples` is the number of rows to show. Weights are loaded only to
     play an episode of an environment or agent, whose replies are made up without `load_weights`.
+    `target`, such as "8xH100", plans for those GPUs in place of this machine.
     """
-    checked = load_recipe(recipe, overrides)
+    gpus = None if target is None else Target.parse(target)
+    checked = (gpus.load if gpus else load_recipe)(recipe, overrides)
     with redact_errors(), ConsoleLogHandler():
         with fast_imports():
             from burnish.runs.plan.preview import preview
 
-        return preview(checked, samples, load_weights)
+        return preview(checked, samples, load_weights, gpus)

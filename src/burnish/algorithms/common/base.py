@@ -48,6 +48,8 @@ class RunSpec:
     recorded: Mapping[str, str]
     """The algorithm's `fingerprints` when the run began, if it is being resumed."""
     only_planning: bool
+    elsewhere: bool
+    """Whether it is planned for another machine, so that what this one lacks does not matter."""
     closing: ExitStack
     """It is closed when the run ends."""
 

@@ -119,7 +119,7 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
                 f"{', '.join(used)}: responses are not drawn from the policy's own distribution, "
                 "which biases the gradient."
             )
-        yield from self.servers.warnings() if self.servers else ()
+        yield from self.servers.warnings(self.run.elsewhere) if self.servers else ()
         runner = self.rollouts.trajectories.multi_turn
         if (
             engine.samples_ahead

@@ -59,6 +59,8 @@ def play_episode(plan: Plan, problem: Prompt, load_weights: bool) -> TrialEpisod
 def _why_no_weights(plan: Plan, wanted: bool) -> str | None:
     if not wanted:
         return "the weights were not loaded"
+    if plan.target:
+        return "a plan for a target loads no weights"
     try:
         hardware = frozen_hardware(plan.model, plan.hardware.device.type)
     except InputError:

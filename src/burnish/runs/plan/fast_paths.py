@@ -7,7 +7,9 @@ from burnish.models import Hardware
 from burnish.models.shape import ModelShape
 
 
-def fast_paths(shape: ModelShape, hardware: Hardware, deterministic: bool) -> Iterator[str]:
+def fast_paths(
+    shape: ModelShape, hardware: Hardware, deterministic: bool, elsewhere: bool
+) -> Iterator[str]:
     if shape.unpackable:
         yield f"None. It runs one sequence at a time, which is much slower: {shape.unpackable}."
         return
@@ -18,7 +20,8 @@ def fast_paths(shape: ModelShape, hardware: Hardware, deterministic: bool) -> It
         suits_fla = hardware.compiles and hardware.dtype.itemsize == 2 and not deterministic
         if suits_fla and shape.recurrent.states:
             missing = f"{kernels}. fla-core is faster: pip install '.[fla]'"
-            kernels = "fla-core" if find_spec("fla") else missing
+            here = "fla-core" if find_spec("fla") else missing
+            kernels = f"fla-core where it is installed, or else {kernels}" if elsewhere else here
         yield f"Recurrent layers ({', '.join(sorted(kinds))}) through {kernels}."
     if has_kernels and shape.fusable:
         yield "Fused norms and gates."

@@ -135,13 +135,17 @@ class MemoryPlanner:
         tokens = max(tokens, math.ceil(self.largest / parallel.sequence))
         slots, cached = self._sampling(sizes)
         work = workload(sizes, tokens, self.longest, slots, cached)
-        limit = int(plan.recipe.train.max_memory or memory_limit(plan.hardware, plan.per_node))
+        known = plan.recipe.train.max_memory, plan.target.memory_bytes if plan.target else None
+        limit = min(map(int, filter(None, known)), default=0)
+        limit = limit or memory_limit(plan.hardware, plan.per_node)
         parts = self.policy.parts(work) | self._other_models(work)
         parts |= self._offloaded(work, parts["reference"])
         if routing := self._routing_bytes(cached):
             place = "host" if plan.hardware.device.type == "cuda" else "routing"
             parts[place] = parts.get(place, 0) + routing
-        return MemoryPlan(sizes, parts, limit, host_limit(plan.per_node))
+        return MemoryPlan(
+            sizes, parts, limit, math.inf if plan.target else host_limit(plan.per_node)
+        )
 
     def _sampling(self, sizes: Mapping[str, Any]) -> tuple[int, int]:
         """Return the most sequences and the most tokens that the local engine holds."""

@@ -27,6 +27,7 @@ from burnish.models.tokenizer import PromptDefaults, inherit_prompt_defaults
 from burnish.rewards import WeightedRewards
 from burnish.runs.plan.lengths import with_lengths
 from burnish.runs.plan.lora import with_run_targets
+from burnish.runs.plan.target import Target
 from burnish.runs.tracking.dispatch import check_tracking
 from burnish.storage import check_starting_point
 from burnish.trainer import LrSchedule
@@ -49,6 +50,8 @@ class Plan(RunSpec):
     """The revision at which each URL and Hub dataset was read."""
     epoch_rows: int
     """How many training rows there were when the run began, which fixes its length."""
+    target: Target | None
+    """The GPUs that it is for, if not this machine's."""
 
     @cached_property
     def algorithm(self) -> Algorithm[Any]:
@@ -68,6 +71,7 @@ def open_plan(
     earlier: Mapping[str, Any],
     only_planning: bool = False,
     nodes: int | None = None,
+    target: Target | None = None,
 ) -> Iterator[Plan]:
     """Yield the plan, and then close its rewards, environment and servers.
 
@@ -75,7 +79,7 @@ def open_plan(
     """
     with without_progress_bars(), ExitStack() as closing:
         with pinned_sources(earlier.get(REVISIONS_KEY) if earlier else {}) as revisions:
-            plan = _make_plan(recipe, earlier, only_planning, nodes, revisions, closing)
+            plan = _make_plan(recipe, earlier, only_planning, nodes, target, revisions, closing)
             plan.algorithm  # noqa: B018 (building it runs its checks)
         yield plan
 
@@ -85,16 +89,18 @@ def _make_plan(
     earlier: Mapping[str, Any],
     only_planning: bool,
     nodes: int | None,
+    target: Target | None,
     revisions: Mapping[str, str],
     closing: ExitStack,
 ) -> Plan:
     choices = earlier.get("choices", {})
     precision = choices.get("precision", "auto") if recipe.precision == "auto" else recipe.precision
     hardware = choose_hardware(
-        recipe.device, precision, only_planning and bool(recipe.train.max_memory)
+        recipe.device, precision, only_planning and bool(target or recipe.train.max_memory)
     )
-    check_optimizer(recipe.optimizer, hardware)
-    check_tracking(recipe.tracking)
+    if not target:  # These ask what is installed here.
+        check_optimizer(recipe.optimizer, hardware)
+        check_tracking(recipe.tracking)
     recipe, model = _open_model(recipe, earlier)
     recorded, device = WeightedRewards.recorded_fingerprints(earlier), hardware.device.type
     rewards = WeightedRewards(recipe.reward, device, tokenizer=model.tokenizer, recorded=recorded)
@@ -116,7 +122,7 @@ def _make_plan(
     steps = _count_steps(recipe, epoch_rows)
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
     recipe = _resolved(recipe, model, hardware, schedule)
-    check_layout(recipe.parallel, model, hardware, has_images)
+    check_layout(recipe.parallel, model, hardware, has_images, elsewhere=bool(target))
     length, held_out = int(recipe.train.max_length), cache(splits.held_out)
     context = EvalContext(model, length, recipe.device, recipe, held_out, recorded)
     tasks = [_announced(build_task(t, context, closing), only_planning) for t in recipe.eval.tasks]
@@ -135,10 +141,12 @@ def _make_plan(
         longest_task=max((task.longest for task in tasks), default=0),
         recorded=earlier.get("companions", {}),
         only_planning=only_planning,
+        elsewhere=bool(target),
         closing=closing,
         tasks=tasks,
         revisions=revisions,
         epoch_rows=epoch_rows,
+        target=target,
     )
 
 

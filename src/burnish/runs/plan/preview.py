@@ -11,20 +11,22 @@ from burnish.config.overrides import with_settings
 from burnish.data import Prompt, TokenizedRow
 from burnish.data.dataset import quotas
 from burnish.runs.manifest import stored_form
+from burnish.runs.plan.duration import estimate_seconds
 from burnish.runs.plan.episode import play_episode
 from burnish.runs.plan.fast_paths import fast_paths
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.report import PlanReport
 from burnish.runs.plan.suggestions import suggestions
+from burnish.runs.plan.target import Target
 from burnish.runs.plan.warnings import data_warnings, disk_warnings, overview, settings_warnings
 from burnish.utils.secrets import redact, redact_samples
 
 _CONTEXT_TOKENS, _END_SEQUENCES = 16, 4
 
 
-def preview(recipe: Recipe, samples: int, load_weights: bool) -> PlanReport:
-    with open_plan(recipe, {}, only_planning=True) as plan:
+def preview(recipe: Recipe, samples: int, load_weights: bool, target: Target | None) -> PlanReport:
+    with open_plan(recipe, {}, only_planning=True, target=target) as plan:
         return _report(plan, samples, load_weights)
 
 
@@ -38,6 +40,8 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     if episode and samples:
         shown.insert(0, {"episode": list(episode.trajectory.sequences)})
     warnings = [*data_warnings(plan), *settings_warnings(plan), *disk_warnings(plan, disk)]
+    step_seconds, seconds = estimate_seconds(planner, memory) or (None, None)
+    deterministic = plan.recipe.train.deterministic
     return PlanReport(
         overview=redact(overview(plan)),
         recipe=stored_form(with_settings(plan.recipe, memory.sizes)),
@@ -54,9 +58,12 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
         rewards=redact(episode.rewards if episode else _trials(plan, train[0])),
         episode=redact(episode.lines if episode else []),
         traffic_bytes=planner.traffic_bytes(memory),
-        fast_paths=list(
-            fast_paths(planner.policy.shape, plan.hardware, plan.recipe.train.deterministic)
-        ),
+        fast_paths=[
+            *fast_paths(planner.policy.shape, plan.hardware, deterministic, plan.elsewhere)
+        ],
+        target=str(plan.target) if plan.target else None,
+        step_seconds=step_seconds,
+        seconds=seconds,
     )
 
 

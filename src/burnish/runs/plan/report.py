@@ -1,14 +1,17 @@
 """A plan, as data and as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.config.methods import METHODS
 from burnish.config.serialization import dump_yaml
 from burnish.utils.console import escape_control, format_gib, pluralize
 
 _GREEN, _PLAIN = "\x1b[1;32m", "\x1b[0m"
 _LONGEST_PIECE = 1200
+_SAVINGS = ("gradient_checkpointing", "tiled_feed_forward", "offload_activations")
+_RECIPE_ON_REQUEST = "--show-recipe prints every setting, with the automatic choices filled in."
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,55 @@ class PlanReport:
     """With several processes: the most that one is predicted to send while it learns, each step."""
     fast_paths: list[str] = field(default_factory=list)
     """A line for each that the model is expected to take, or the reason that it takes none."""
+    target: str | None = None
+    """The GPUs that it is for, such as 8 x H100, if not this machine's."""
+    step_seconds: float | None = None
+    """An estimate from arithmetic, if the device's speed is known."""
+    seconds: float | None = None
+    """The same for all steps and their held-out evaluations."""
 
-    def summary(self, color: bool = False, ascii_only: bool = False) -> str:
+    def summary(self, color: bool = False, ascii_only: bool = False, recipe: bool = False) -> str:
+        """Return the plan as text, which with `recipe` ends with every setting."""
         left, right = ("[[", "]]") if ascii_only else ("⟦", "⟧")
         marks = (_GREEN + left, right + _PLAIN) if color else (left, right)
+
+        def text(lines: Iterable[str]) -> str:
+            return escape_control("\n".join(lines))
+
         sections = {
-            "Recipe": [dump_yaml(self.recipe).rstrip()],
-            "Data": list(self._data()),
-            "Episode": self.episode,
-            "Rewards": self.rewards,
-            "Fast paths": self.fast_paths,
-            "Warnings": self.warnings,
+            "Warnings": text(self.warnings),
+            "Data": text(self._data()),
+            f"Sample rows, with what is trained in {left} {right}": "\n\n".join(
+                self._samples(marks)
+            ),
+            "Episode": text(self.episode),
+            "Rewards": text(self.rewards),
+            "Memory": text(self._memory()),
+            "Fast paths": text(self.fast_paths),
+            "Recipe": text([dump_yaml(self.recipe).rstrip() if recipe else _RECIPE_ON_REQUEST]),
         }
-        texts = {title: escape_control("\n".join(lines)) for title, lines in sections.items()}
-        samples = "\n\n".join(self._samples(marks))
-        texts[f"Sample rows, with what is trained in {left} {right}"] = samples
-        texts["Memory"] = "\n".join(self._memory())
-        parts = [f"# {title}\n\n{text}" for title, text in texts.items() if text]
-        return "\n\n".join([*parts, escape_control(self.overview)])
+        parts = [f"# {title}\n\n{body}" for title, body in sections.items() if body]
+        return "\n\n".join([text(self._lead()), *parts])
+
+    def _lead(self) -> Iterator[str]:
+        yield self.overview
+        processes = self.recipe["parallel"]["processes"]
+        if self.fits:
+            peak, limit = format_gib(self.peak_bytes), format_gib(self.limit_bytes)
+            yield f"It fits, in about {peak} of {limit}{' for each process' * (processes > 1)}."
+        else:
+            yield "It does not fit. " + "\n  ".join(self.advice)
+        if self.seconds is None or self.step_seconds is None:
+            yield "The speed of this device is not known. For a time, name a GPU: --target H100"
+        elif self.fits:
+            is_rl = METHODS[self.recipe["method"]["name"]].row_kind == "prompts"
+            yield (
+                f"Estimated time: {_duration(self.seconds)}, at {_duration(self.step_seconds)} a "
+                f"step{', if every response reaches its limit' * is_rl}. This is arithmetic, "
+                "not a measurement, and may be off by a factor of two."
+            )
+        if self.target and processes > 1:
+            yield f"Train it there with parallel.processes={processes}."
 
     def _data(self) -> Iterator[str]:
         for role, part in self.data.items():
@@ -86,13 +120,22 @@ class PlanReport:
         yield f"{'on disk':<12}{format_gib(self.disk_bytes):>11}"
         if self.traffic_bytes:
             yield f"{'sent':<12}{format_gib(self.traffic_bytes):>11} by each process in each step"
-        yield from ["", *self.advice] if self.advice else ()
+        train = self.recipe["train"]
+        savings = (f", with {name}" for name in _SAVINGS if train[name])
+        yield f"Micro-batches have up to {train['micro_batch_tokens']:,} tokens{''.join(savings)}."
 
     def _samples(self, marks: tuple[str, str]) -> Iterator[str]:
         for number, sequences in enumerate(self.samples, start=1):
             for sequence in sequences:
                 text = "".join(_marked(piece, marks) for piece in sequence["pieces"])
                 yield f"--- row {number}, {sequence['label']} ---\n{text}"
+
+
+def _duration(seconds: float) -> str:
+    """Two digits are more than an estimate has."""
+    units = {"days": 86400, "h": 3600, "min": 60}
+    unit = next((name for name, size in units.items() if seconds >= 2 * size), "s")
+    return f"{float(f'{seconds / units.get(unit, 1):.2g}'):g} {unit}"
 
 
 def _marked(piece: dict[str, Any], marks: tuple[str, str]) -> str:

@@ -31,11 +31,9 @@ def suggestions(planner: MemoryPlanner, memory: MemoryPlan) -> list[str]:
 
 
 def _too_large(plan: Plan, memory: MemoryPlan) -> str:
-    room = (
-        "train.max_memory allows"
-        if plan.recipe.train.max_memory
-        else f"the {plan.recipe.device} has"
-    )
+    device = plan.target.gpu.name if plan.target else plan.recipe.device
+    is_set = plan.recipe.train.max_memory == memory.limit
+    room = "train.max_memory allows" if is_set else f"the {device} has"
     needed, limit = format_gib(memory.peak), format_gib(memory.limit)
     return f"The run needs about {needed} of memory, but {room} {limit}."
 

@@ -39,7 +39,8 @@ def overview(plan: Plan) -> str:
     rollouts = plan.algorithm.rollouts
     unit = f"prompts x {rollouts.method.group_size} samples" if rollouts else "rows"
     count = recipe.parallel.processes
-    devices = f"{count} x {recipe.device}" if count > 1 else recipe.device
+    device = plan.target.gpu.name if plan.target else recipe.device
+    devices = f"{count} x {device}" if count > 1 else device
     return (
         f"Training {recipe.model.name} ({weights}) with {recipe.method.name} on {devices} in "
         f"{recipe.precision}: {pluralize(plan.steps, 'step')} of {recipe.train.batch_size} {unit}, "
@@ -67,6 +68,8 @@ def _row_warnings(key: str, part: Dataset[Any]) -> Iterator[str]:
 
 
 def disk_warnings(plan: Plan, needed: int) -> Iterator[str]:
+    if plan.target:
+        return
     output = Path(plan.recipe.output).expanduser().resolve()
     free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
     if needed > free:

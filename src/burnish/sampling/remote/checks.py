@@ -89,8 +89,8 @@ class EngineSpec:
                 f"tower. Set it to true, {_OTHERWISE}."
             )
 
-    def warnings(self) -> Iterator[str]:
-        yield from (f"{fault}." for fault in self._missing_here())
+    def warnings(self, elsewhere: bool = False) -> Iterator[str]:
+        yield from () if elsewhere else (f"{fault}." for fault in self._missing_here())
         if layers := unserved_layers(self.model, self.config.name):
             yield (
                 f"model.lora.target_modules: {self.config.name} may refuse or ignore the adapter "

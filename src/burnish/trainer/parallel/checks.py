@@ -11,7 +11,11 @@ from burnish.utils.errors import InputError, require_extra
 
 
 def check_layout(
-    parallel: ParallelConfig, model: ModelSpec, hardware: Hardware, has_images: bool = False
+    parallel: ParallelConfig,
+    model: ModelSpec,
+    hardware: Hardware,
+    has_images: bool = False,
+    elsewhere: bool = False,
 ) -> None:
     if parallel.processes > 1 and hardware.device.type == "mps":
         raise InputError("parallel.processes: there is only one mps device. Set it to 1.")
@@ -35,7 +39,8 @@ def check_layout(
         )
     if parallel.changed("accumulate_dtype") and not hardware.precision.startswith("bf16"):
         raise InputError("parallel.accumulate_dtype: bf16 needs precision bf16 or bf16-pure.")
-    require_extra("deepspeed", "deepspeed", "parallel.strategy")
+    if not elsewhere:
+        require_extra("deepspeed", "deepspeed", "parallel.strategy")
     refuse_separate_experts(trainable_meta_model(model))
 
 
