@@ -1,5 +1,6 @@
 """/v1/chat/completions, through the openai SDK. One server and its chat process serve them all."""
 
+import asyncio
 import base64
 import io
 import json
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal
 
+import agents
 import jsonschema
 import openai
 import peft
@@ -49,6 +51,17 @@ def strict(a, name="add"):
     return {"type": "function", "function": function}
 
 
+def in_format(a):
+    schema = {"name": "answer", "description": "It.", "strict": True}
+    schema["schema"] = strict(a)["function"]["parameters"]
+    return {"type": "json_schema", "json_schema": schema}
+
+
+class Order(pydantic.BaseModel):
+    size: Literal["s", "m"]
+    gift: bool | None
+
+
 SIZE = {"type": "string", "enum": ["s", "m"], "description": "A size."}
 STRICT = [strict(SIZE), strict({"type": "boolean", "description": "Yes."}, "ask")]
 SHOWN = [
@@ -62,6 +75,15 @@ SAYS = {
     "qwen3": [("chat", "<think>\nHm\n</think>\n\nNo.<|im_end|>")],
     "llama3_1": [("two", '{"name": "add", "parameters": {"a": "s"}}; ' * 2 + "<|eot_id|>")],
     "gptoss": [("chat", _CHANNELS + "No.<|return|>")],
+}.items()
+_THOUGHT, PRETTY = "<think>\nHm\n</think>\n\n", '{\n  "a": "m"\n}'
+ANSWERS = {
+    "qwen3": [
+        ("ok", f"{_THOUGHT}{PRETTY}<|im_end|>"),
+        ("chat" * 20, f"{_THOUGHT}No.<|im_end|>"),
+        ("open" * 40, "<think>\nHm<|im_end|>"),
+    ],
+    "gptoss": [("chat" * 20, _CHANNELS + "No.<|return|>")],
 }.items()
 
 
@@ -101,6 +123,16 @@ def endless(folder):
     return str(folder)
 
 
+def rambling(folder):
+    """A random model of bytes, with a long context."""
+    tokenizer = texts.encoder("chatml").tokenizer
+    tiny.save_model(
+        folder, vocab_size=len(tokenizer), eos_token_id=1, max_position_embeddings=2**19
+    )
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("completions")
@@ -109,6 +141,8 @@ def server(tmp_path_factory, model_folder):
         "scholar": scholar(folder),
         **{name: scripted_model(folder / name, name, script, tools=SHOWN) for name, script in SAYS},
         **{name: busy_model(folder / name, name) for name in BUSY_FAMILIES},
+        **{f"{n}-json": scripted_model(folder / f"{n}-json", n, script) for n, script in ANSWERS},
+        "rambling": rambling(folder / "rambling"),
         "endless": endless(folder / "endless"),
         "seeing": vision.model_folder("idefics3", tmp_path_factory),
     }
@@ -325,10 +359,6 @@ def test_a_required_call_that_does_not_fit_ends_as_cut_off(create, limit):
 
 
 def test_the_sdks_parsed_tools_are_accepted_and_can_be_sent_back(server):
-    class Order(pydantic.BaseModel):
-        size: Literal["s", "m"]
-        gift: bool | None
-
     asked = {"model": "qwen3", "tools": [openai.pydantic_function_tool(Order)], "temperature": 0}
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         chat = client.chat.completions
@@ -337,6 +367,85 @@ def test_the_sdks_parsed_tools_are_accepted_and_can_be_sent_back(server):
         assert isinstance(call.function.parsed_arguments, Order)
         result = {"role": "tool", "content": "ok", "tool_call_id": call.id}
         assert chat.create(messages=[*ASK, message.model_dump(), result], max_tokens=1, **asked).id
+
+
+def test_an_answer_that_fits_its_format_stays_as_the_model_wrote_it(create):
+    for answer_format in (in_format(SIZE), {"type": "json_object"}):
+        (choice,) = create("ok", model="qwen3-json", response_format=answer_format).choices
+        assert (choice.message.content, choice.finish_reason) == (PRETTY, "stop")
+
+
+@pytest.mark.parametrize(
+    ("model", "text"), [("qwen3", "chat" * 20), ("qwen3", "open" * 40), ("gptoss", "chat" * 20)]
+)
+def test_any_other_answer_is_sampled_again_after_the_reasoning(create, model, text):
+    asked = {"model": f"{model}-json", "response_format": in_format(SIZE), "logprobs": True}
+    asked |= {"n": 3, "temperature": 1, "seed": 0, "max_tokens": 60}
+    chunks = list(create(text, **asked, stream=True))
+    for choice in create(text, **asked).choices:
+        content = choice.message.content
+        assert json.loads(content) in ({"a": "s"}, {"a": "m"}) and choice.finish_reason == "stop"
+        assert (choice.message.reasoning_content, joined(chunks, choice.index)) == ("Hm", content)
+        spelled = "".join(token.token for token in choice.logprobs.content)
+        assert spelled.endswith(content) and "No" not in spelled
+
+
+def test_an_answer_is_given_up_as_soon_as_it_cannot_fit(create):
+    """Sampled freely, this model would write half a million tokens first."""
+    asked = {"model": "rambling", "max_tokens": 500_000, "response_format": in_format(SIZE)}
+    assert create(**asked, timeout=60).choices[0].finish_reason == "stop"
+    cut = create(**asked | {"max_tokens": 4}).choices[0]
+    assert (cut.message.content, cut.finish_reason) == ('{"a"', "length")
+
+
+def test_a_format_leaves_calls_alone(create):
+    asked = {"model": "qwen3_coder", "tools": STRICT, "response_format": in_format(SIZE)}
+    message = create("ok", **asked).choices[0].message
+    assert (message.content, message.tool_calls[0].function.arguments) == (None, '{"a": "m"}')
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # The SDK warns of its own message.
+def test_the_sdk_parses_answers_into_a_pydantic_model_and_can_send_them_back(server):
+    asked = {"model": "qwen3", "response_format": Order, "max_tokens": 80, "seed": 0}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        chat = client.chat.completions
+        messages = [choice.message for choice in chat.parse(messages=ASK, n=4, **asked).choices]
+        assert {type(message.parsed) for message in messages} == {Order}
+        assert len({message.content for message in messages}) > 1
+        with chat.stream(messages=[*ASK, messages[0], *ASK], **asked) as stream:
+            assert isinstance(stream.get_final_completion().choices[0].message.parsed, Order)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_the_agents_sdk_calls_a_strict_tool_and_gets_a_typed_result(server, streams):
+    agents.set_tracing_disabled(True)
+    ordered = []
+
+    @agents.function_tool
+    def order(size: Literal["s", "m"]) -> str:
+        """Order a coffee."""
+        ordered.append(size)
+        return "ok"
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            agent = agents.Agent(
+                "barista",
+                instructions="Be brief.",
+                model=agents.OpenAIChatCompletionsModel("qwen3", client),
+                model_settings=agents.ModelSettings(0, tool_choice="required", max_tokens=100),
+                tools=[order],
+                output_type=Order,
+            )
+            if not streams:
+                return await agents.Runner.run(agent, "A coffee.")
+            result = agents.Runner.run_streamed(agent, "A coffee.")
+            assert [event async for event in result.stream_events()]
+            return result
+
+    with ThreadPoolExecutor(1) as pool:  # A browser's tests may have left a loop in this thread.
+        assert isinstance(pool.submit(asyncio.run, run()).result().final_output, Order)
+    assert ordered in (["s"], ["m"])
 
 
 def image_part(content):
@@ -378,7 +487,8 @@ def test_an_image_url_is_refused_and_never_fetched(create):
         ({"presence_penalty": 0.5}, "presence_penalty", "Use repetition_penalty"),
         ({"top_logprobs": 2}, "top_logprobs", "not supported"),
         ({"logit_bias": {"1": 5}}, "logit_bias", "not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"response_format": {"type": "xml"}}, "response_format.type", "json_schema"),
+        ({"response_format": in_format({"not": {"type": "null"}})}, "response_format", "enforced"),
         ({"web_search_options": {}}, "web_search_options", "not supported"),
         ({"temprature": 1}, "temprature", "Did you mean 'temperature'"),
         ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),

@@ -6,7 +6,7 @@ terms is any of it sampled again, under a grammar.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -36,12 +36,7 @@ _VOCABULARIES: WeakKeyDictionary[Any, dict[frozenset[int], LLTokenizer]] = WeakK
 
 class Constraint:
     def __init__(
-        self,
-        encoder: Encoder,
-        stop_ids: frozenset[int],
-        request: BaseChatRequest,
-        name: str,
-        answer_format: ResponseFormat | None = None,
+        self, encoder: Encoder, stop_ids: frozenset[int], request: BaseChatRequest, name: str
     ) -> None:
         """`name` is the model's, for errors."""
         self._encoder, self._stop_ids, self._name = encoder, stop_ids, name
@@ -59,7 +54,7 @@ class Constraint:
         self.max_calls = None if several and not named else 1
         self.form = encoder.parser.calls.in_json()
         """The calls that are sampled under the grammar have this form."""
-        self.answer_schema = _answer_schema(answer_format or ResponseFormat())
+        self.answer_schema = _answer_schema(request.response_format)
         for function in offered:
             if function.strict and (error := _parameters_error(function)):
                 message = f"The schema of {function.name} cannot be enforced: {error}."
@@ -75,6 +70,13 @@ class Constraint:
             return self.answer_schema is None or _fits(json.loads(answer), self.answer_schema)
         except (ValueError, RecursionError):
             return False
+
+    def answer_check(self) -> Callable[[str], bool]:
+        """Return a function that takes an answer piece by piece, and says if it may still fit."""
+        if self.answer_schema is None:
+            return lambda piece: True
+        matcher = LLMatcher(_BYTES, _grammar(self.answer_schema), log_level=0)
+        return lambda piece: not piece or matcher.consume_tokens([*piece.encode(errors="replace")])
 
     def matcher_for_same_calls(self, calls: Sequence[JsonObject]) -> LLMatcher:
         """Allow only valid calls. They are to the same functions, where those may be called."""

@@ -122,6 +122,8 @@ class ChatMessage(RequestObject):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list)
     tool_call_id: str | None = None
+    parsed: Any = Field(default=None, exclude=True)
+    """OpenAI's SDK adds this copy of `content` for an answer in a format."""
     annotations: Annotated[list[Any], Field(max_length=0), _NO_OP] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -167,6 +169,8 @@ class StreamOptions(RequestObject):
 
 class JsonSchema(RequestObject):
     name: str | None = None
+    description: str | None = None
+    """Like the name and the schema's own descriptions, it is not shown to the model."""
     schema_: JsonObject | None = Field(default=None, alias="schema")
     strict: bool = False
 
@@ -189,6 +193,7 @@ class BaseChatRequest(RequestObject):
     tools: list[Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
+    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, bool | int | str] = Field(default_factory=dict)
 

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from llguidance import LLMatcher
 
 from burnish.chat.engine import ChatEngine
 from burnish.chat.model import ChatModel
@@ -14,7 +15,7 @@ from burnish.chat_api.constraints import Constraint
 from burnish.chat_api.errors import ChatError
 from burnish.chat_api.request import JsonObject
 from burnish.sampling import Generation, Request, SamplingParams
-from burnish.sampling.local.sequence import SequenceState, TokenFilter
+from burnish.sampling.local.sequence import SequenceState
 from burnish.server.chat.prompts import ChatPrompt
 from burnish.server.chat.request import ChatRequest
 from burnish.templates import ParsedReply, ReplyParser
@@ -42,7 +43,9 @@ class ChatCompletion:
         )
         self._constraint = Constraint(model.encoder, model.stop_ids, request, request.model)
         parser = model.encoder.parser
-        self._choices = [_Choice(index, parser, request, prompt) for index in range(request.n)]
+        self._choices = [
+            _Choice(index, parser, request, prompt, self._constraint) for index in range(request.n)
+        ]
         self._generation: Generation | None = None
         self._pieces: Iterator[JsonObject | None] = iter(())
         self.is_over = False
@@ -78,26 +81,44 @@ class ChatCompletion:
                 break
             yield None
         for choice, seed in zip(self._choices, self._request.seeds, strict=True):
-            if not self._prompt.tools:
-                break
-            reply, constraint = choice.parsed(), self._constraint
-            calls = [call["function"] for call in reply.tool_calls][: constraint.max_calls]
-            if not constraint.is_met_by(calls):
-                choice.rewind_to_reasoning()
-                reply = replace(choice.parsed(), content="")
-                calls = yield from self._resample(engine, choice, calls, seed)
-            yield from choice.ending(reply, calls)
+            if choice.is_held_back:
+                yield from self._constrained_ending(engine, choice, seed)
         self.is_over = True
 
+    def _constrained_ending(
+        self, engine: ChatEngine, choice: "_Choice", seed: int
+    ) -> Iterator[JsonObject | None]:
+        """Yield a whole reply, once any calls or answer that break the terms are sampled again."""
+        reply, constraint = choice.parsed(), self._constraint
+        made = reply.message.get("tool_calls", ())
+        calls, answer = [call["function"] for call in made][: constraint.max_calls], reply.content
+        if not constraint.is_met_by(calls):
+            choice.rewind_to_reasoning()
+            reply, answer = choice.parsed(), ""
+            matcher = constraint.matcher_for_same_calls(calls)
+            text = yield from self._resample(engine, choice, matcher, seed)
+            calls = constraint.form.extract(text).functions
+        elif not calls and not constraint.allows_answer(answer):
+            choice.rewind_to_reasoning()
+            reply, matcher = choice.parsed(), constraint.matcher_for_answer(choice.lead())
+            yield from self._resample(engine, choice, matcher, seed)
+            answer = choice.text.take(complete=True).answer
+        yield from choice.ending(reply.reasoning, answer, calls)
+
     def _resample(
-        self, engine: ChatEngine, choice: "_Choice", calls: list[JsonObject], seed: int
-    ) -> Generator[None, None, list[JsonObject]]:
-        """Sample valid calls in place of these, after the tokens that the choice has kept."""
-        start = len(choice.text.text)
+        self, engine: ChatEngine, choice: "_Choice", matcher: LLMatcher, seed: int
+    ) -> Generator[None, None, str]:
+        """Go on under a grammar from the tokens that the choice has kept. Return the new text."""
+
+        def allowed(tokens: Sequence[int]) -> torch.Tensor:
+            matcher.consume_tokens(list(tokens[-1:]))
+            return torch.from_numpy(self._constraint.mask(matcher))
+
+        start, choice.is_truncated = len(choice.text.text), True
         if (room := self._params.max_new_tokens - len(choice.tokens)) < 1:
-            return []
+            return ""
         request = Request((*self._prompt.tokens, *choice.tokens), (seed,), self._prompt.images)
-        params, allowed = replace(self._params, max_new_tokens=room), self._token_filter(calls)
+        params = replace(self._params, max_new_tokens=room)
         self._generation = generation = engine.submit(self.model, request, params, allowed)
         while not generation.done():
             yield None
@@ -106,27 +127,26 @@ class ChatCompletion:
         for index in range(len(row.tokens)):
             choice.add(row, index)
         choice.is_truncated = not row.stopped
-        return self._constraint.form.extract(choice.text.text[start:]).functions
-
-    def _token_filter(self, calls: Sequence[JsonObject]) -> TokenFilter:
-        matcher = self._constraint.matcher_for_same_calls(calls)
-
-        def allowed(tokens: Sequence[int]) -> torch.Tensor:
-            matcher.consume_tokens(list(tokens[-1:]))
-            return torch.from_numpy(self._constraint.mask(matcher))
-
-        return allowed
+        return choice.text.text[start:]
 
 
 class _Choice:
     def __init__(
-        self, index: int, parser: ReplyParser, request: ChatRequest, prompt: ChatPrompt
+        self,
+        index: int,
+        parser: ReplyParser,
+        request: ChatRequest,
+        prompt: ChatPrompt,
+        constraint: Constraint,
     ) -> None:
         self._index, self._parser, self._request, self._prompt = index, parser, request, prompt
         self._logprobs: list[JsonObject] = []
         self.text = IncrementalDetokenizer(parser, prompt.text, request.stop)
         self.tokens: list[int] = []
         self.is_over = self.is_truncated = False
+        self.is_held_back = bool(prompt.tools) or constraint.answer_schema is not None
+        """Its text may yet turn out to be a call, or be sampled again, so none is streamed."""
+        self._may_fit = constraint.answer_check()
 
     def advance(self, row: SequenceState) -> Iterator[JsonObject]:
         """Take the row's new tokens one by one, since a stop string may end it at any of them."""
@@ -134,10 +154,12 @@ class _Choice:
             self.add(row, len(self.tokens))
             is_last = row.finished and len(self.tokens) == len(row.tokens)
             piece = self.text.take(complete=is_last)
-            self.is_over = is_last or self.text.stopped
-            self.is_truncated = not (row.stopped or self.text.stopped)
+            # Unless a call could follow, it is no use to go on with an answer that cannot fit.
+            is_ended = self.text.stopped or not (self._prompt.tools or self._may_fit(piece.answer))
+            self.is_over = is_last or is_ended
+            self.is_truncated = not (row.stopped or is_ended)
             row.cancelled |= self.is_over
-            if self._prompt.tools:  # The text may yet turn out to be a call, so it waits.
+            if self.is_held_back:
                 continue
             if any(piece):
                 yield self._piece(responses.delta(*piece))
@@ -165,9 +187,19 @@ class _Choice:
                 break
         del self.tokens[count:], self._logprobs[count:]
 
-    def ending(self, reply: ParsedReply, calls: Sequence[JsonObject]) -> Iterator[JsonObject]:
+    def lead(self) -> str:
+        """Return the text that must come between the kept reasoning and an answer."""
+        markers = self._parser.markers
+        _, closed, rest = self.text.text.partition(markers.after_reasoning)
+        if not markers.sections(self._prompt.text, self.text.text).reasoning:
+            return ""
+        return ("" if closed else markers.after_reasoning) + markers.spacing[2][len(rest) :]
+
+    def ending(
+        self, reasoning: str, answer: str, calls: Sequence[JsonObject]
+    ) -> Iterator[JsonObject]:
         listed = [{"id": _call_id(), "type": "function", "function": call} for call in calls]
-        yield self._piece(responses.delta(reply.reasoning, reply.content.lstrip(), listed))
+        yield self._piece(responses.delta(reasoning, answer.lstrip(), listed))
         yield self._piece({}, "length" if self.is_truncated else "tool_calls" if calls else "stop")
 
     def _piece(self, delta: JsonObject, finish_reason: str | None = None) -> JsonObject:

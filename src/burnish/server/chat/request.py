@@ -15,7 +15,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "frequency_penalty": ((0,), _USE_REPETITION_PENALTY),
     "presence_penalty": ((0,), _USE_REPETITION_PENALTY),
     "top_logprobs": ((0,), "logprobs gives those of the tokens that were drawn."),
-    "response_format": (({"type": "text"},), "Ask for the format in the prompt."),
     "functions": (([],), "Use tools."),
     "function_call": (("none",), "Use tool_choice."),
     "logit_bias": (({},), "Remove it."),

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from burnish.chat_api.constraints import Constraint
 from burnish.chat_api.errors import ChatError
 from burnish.chat_api.messages import check_omissions, image_files, messages_of, tools_of
-from burnish.chat_api.request import BaseChatRequest, JsonObject, ResponseFormat
+from burnish.chat_api.request import BaseChatRequest, JsonObject
 from burnish.data.images import read_image
 from burnish.data.rows import BadRow
 from burnish.rollouts.agents.endpoint.decoding import Choice, Decoder
@@ -45,7 +45,6 @@ class AgentRequest(BaseChatRequest):
 
     model: str = MODEL_NAME
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    response_format: ResponseFormat = Field(default_factory=ResponseFormat)
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -78,9 +77,7 @@ def read_prompt(recorder: EpisodeRecorder, request: AgentRequest) -> CallPrompt:
 async def complete_chat(
     recorder: EpisodeRecorder, request: AgentRequest
 ) -> tuple[CallPrompt, list[Choice]]:
-    constraint = Constraint(
-        recorder.encoder, recorder.params.stop_ids, request, "The model", request.response_format
-    )
+    constraint = Constraint(recorder.encoder, recorder.params.stop_ids, request, "The model")
     prompt = read_prompt(recorder, request)
     limits = (request.max_tokens, request.max_completion_tokens)
     return prompt, await call(recorder, prompt, request.n, limits, request.stop, (), constraint)
