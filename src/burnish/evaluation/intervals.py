@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -51,6 +51,15 @@ class Estimate:
         if (self.low, self.high) == (-math.inf, math.inf):
             return f"{self.value:{form}} (too few rows for an interval)"
         return f"{self.value:{form}} (95% interval {self.low:{form}} to {self.high:{form}})"
+
+
+def estimates_in(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Estimate]]:
+    """Yield the metrics that have intervals, less a reward that only repeats the accuracy."""
+    for name, value in metrics.items():
+        repeats = name == "reward" and value == metrics.get("accuracy")
+        is_finite = isinstance(value, int | float) and math.isfinite(value)
+        if is_finite and not repeats and {f"{name}_low", f"{name}_high"} <= metrics.keys():
+            yield name, Estimate.of(value, metrics[f"{name}_low"], metrics[f"{name}_high"])
 
 
 def mean_estimate(scores: Sequence[float]) -> Estimate:

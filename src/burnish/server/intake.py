@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from burnish.server.database import now
 from burnish.server.jobs import JobRecord, Submission
 from burnish.server.planner import Planner
 from burnish.server.quota import bytes_in
+from burnish.server.worker_tasks import ResourceEstimate
 from burnish.server.workspace import Workspace
 from burnish.utils.errors import BurnishError, InputError
 from burnish.utils.http_error import HTTPError
@@ -33,25 +35,37 @@ class JobIntake:
     async def submit(
         self, submission: Submission, is_disconnected: IsDisconnected | None
     ) -> JobRecord:
-        workspace = self._workspace
-        if duplicate := workspace.store.find_duplicate(submission):
+        if duplicate := self._workspace.store.find_duplicate(submission):
             return duplicate
-        self._check_limits(submission)
-        pending, job = _PendingJob(workspace.for_key(submission.owner), submission), None
-        self._being_checked += 1
-        try:
+        async with self._checking(submission) as pending:
             record = await pending.build(self._planner)
             # A client that gave up will send it again, and only a key would tell us so.
             is_idempotent = submission.idempotency_key or submission.alias
             if not is_idempotent and is_disconnected and await is_disconnected():
                 raise HTTPError(408, "The client hung up, so no job was made.")
-            return (job := await asyncio.to_thread(self._add, record, submission))
+            job = await asyncio.to_thread(self._add, record, submission)
+            pending.is_stored = True
+            return job
+
+    async def preview(self, submission: Submission) -> ResourceEstimate:
+        """Check a submission as `submit` does, but make no job."""
+        async with self._checking(submission) as pending:
+            return (await pending.plan(self._planner))[1]
+
+    @asynccontextmanager
+    async def _checking(self, submission: Submission) -> AsyncIterator["_PendingJob"]:
+        self._check_limits(submission)
+        workspace = self._workspace
+        pending = _PendingJob(workspace.for_key(submission.owner), submission)
+        self._being_checked += 1
+        try:
+            yield pending
         except BurnishError as error:
             raise HTTPError(422, workspace.redactor.hide(str(error), pending.snapshots)) from None
         finally:
             self._being_checked -= 1
             held = [*pending.snapshots.values(), pending.cache]
-            await asyncio.to_thread(workspace.snapshots.release, held, sweep=job is None)
+            await asyncio.to_thread(workspace.snapshots.release, held, sweep=not pending.is_stored)
 
     def _check_limits(self, submission: Submission) -> None:
         settings, store = self._workspace.settings, self._workspace.store
@@ -76,18 +90,24 @@ class _PendingJob:
         self._workspace, self._submission, self.cache = workspace, submission, ""
         self._bases: dict[str, JobRecord] = {}
         self.snapshots: dict[str, str] = {}
+        self.is_stored = False
+
+    async def plan(self, planner: Planner) -> tuple[Recipe, ResourceEstimate]:
+        workspace = self._workspace
+        resolved, recipe = await asyncio.to_thread(self._resolve)
+        estimate = await planner.estimate(resolved, workspace.snapshots.folder / self.cache)
+        warnings = [workspace.redactor.hide(text, self.snapshots) for text in estimate.warnings]
+        return recipe, replace(estimate, warnings=warnings)
 
     async def build(self, planner: Planner) -> JobRecord:
         workspace, submission = self._workspace, self._submission
-        resolved, recipe = await asyncio.to_thread(self._resolve)
-        estimate = await planner.estimate(resolved, workspace.snapshots.folder / self.cache)
+        recipe, estimate = await self.plan(planner)
         workspace.resources.check(needs := workspace.resources.request_for(estimate))
         job_id, created = f"job-{secrets.token_hex(12)}", now()
-        warnings = [workspace.redactor.hide(text, self.snapshots) for text in estimate.warnings]
         spec = replace(
             submission,
             time_limit=submission.time_limit or workspace.settings.time_limit,
-            warnings=[*submission.warnings, *warnings],
+            warnings=[*submission.warnings, *estimate.warnings],
             labels=_labels(job_id, submission, recipe),
         )
         job = JobRecord(

@@ -10,6 +10,7 @@ from burnish.server.jobs import JobRecord, Submission
 from burnish.server.planner import Planner
 from burnish.server.scheduler import JobScheduler
 from burnish.server.settings import ServerSettings
+from burnish.server.worker_tasks import ResourceEstimate
 from burnish.server.workers import WorkerPool
 from burnish.server.workspace import Workspace
 from burnish.utils.http_error import HTTPError
@@ -55,6 +56,9 @@ class Service(Workspace):
         job = await self._intake.submit(submission, is_disconnected)
         self.scheduler.wake()
         return job
+
+    async def preview(self, submission: Submission) -> ResourceEstimate:
+        return await self._intake.preview(submission)
 
     def cancel(self, name: str) -> JobRecord:
         """Cancel a job. One that is running is `cancelling` until its processes are gone."""

@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from burnish.utils.console import ConsoleLogHandler
 from burnish.utils.errors import BurnishError, InputError, first_line
 from burnish.utils.imports import fast_imports
 from burnish.utils.user_code.loader import temporary_imports
+
+_SAMPLES = 3
+_COUNTS = ("rows", "tokens", "trained_tokens", "longest", "formats")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class ResourceEstimate:
     steps_per_epoch: int
     warnings: list[str]
     disk_bytes: int = 0
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """It has the counts of rows and tokens in each split."""
+    samples: list[list[dict[str, Any]]] = field(default_factory=list)
+    """These are the first rows, in pieces of text that are trained or not."""
 
 
 def warm_up() -> None:
@@ -40,7 +47,7 @@ def estimate(recipe: Mapping[str, Any], *, cache: Path) -> ResourceEstimate:
 
     try:
         with temporary_imports(), _caching_in(cache):
-            report = plan(recipe, samples=0, load_weights=False)
+            report = plan(recipe, samples=_SAMPLES, load_weights=False)
     except BurnishError:
         raise
     except Exception as error:  # It leaves the process sound, and a new one is slow to start.
@@ -59,6 +66,8 @@ def estimate(recipe: Mapping[str, Any], *, cache: Path) -> ResourceEstimate:
         steps_per_epoch=min(batches, resolved["train"].get("max_steps_per_epoch") or batches),
         warnings=report.warnings,
         disk_bytes=report.disk_bytes,
+        data={split: {key: part[key] for key in _COUNTS} for split, part in report.data.items()},
+        samples=report.short_samples(),
     )
 
 

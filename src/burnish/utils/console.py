@@ -16,6 +16,8 @@ from burnish.utils.secrets import redact
 # On import, these complain of optional kernels that Burnish does not use.
 _NOISY = ("torchao", "torch.utils._pytree", "bitsandbytes.backends.cpu.ops")
 
+WARNING_PREFIX = "Warning: "
+
 output_closed = threading.Event()
 """It is set when a write finds that the terminal or the pipe's reader has gone."""
 
@@ -49,7 +51,7 @@ class ConsoleLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = ("Warning: " if warning else "") + redact(record.getMessage())
+        text = (WARNING_PREFIX if warning else "") + redact(record.getMessage())
         self.console.print(
             escape_control(text), style="yellow" if warning else None, soft_wrap=True
         )

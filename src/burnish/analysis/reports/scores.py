@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from burnish.analysis.reports import components, plots
 from burnish.analysis.reports.components import Cell, Chart, ReportSection, ReportTable, is_number
 from burnish.analysis.reports.inputs import ReportInputs, ReportRun, RunGroup
 from burnish.analysis.studies.result import Comparison, StudyResult, describe_power
-from burnish.evaluation.intervals import Estimate, mean_estimate
+from burnish.evaluation.intervals import Estimate, estimates_in, mean_estimate
 from burnish.storage.summary import eval_metrics_of, held_out_scores
 from burnish.utils.console import pluralize
 
@@ -89,7 +89,7 @@ def _run_scores(run: ReportRun) -> _RunScores:
     scores = {
         (ScoreKey(source, metric), step): estimate
         for source, step, metrics in stages
-        for metric, estimate in _estimates(metrics)
+        for metric, estimate in estimates_in(metrics)
         if not metric.startswith(task_prefixes)
     }
     for evaluation in run.evaluations:
@@ -99,13 +99,6 @@ def _run_scores(run: ReportRun) -> _RunScores:
                 if is_number(estimate.value):
                     scores[ScoreKey(source, metric, task.rows), evaluation.step or 0] = estimate
     return scores
-
-
-def _estimates(metrics: Mapping[str, Any]) -> Iterator[tuple[str, Estimate]]:
-    for name in (name for name in metrics if {f"{name}_low", f"{name}_high"} <= metrics.keys()):
-        repeats = name == "reward" and metrics[name] == metrics.get("accuracy")
-        if is_number(metrics[name]) and not repeats:
-            yield name, Estimate.of(metrics[name], metrics[f"{name}_low"], metrics[f"{name}_high"])
 
 
 def _over_seeds(estimates: Sequence[Estimate], metric: str) -> GroupScore:

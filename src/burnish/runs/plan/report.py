@@ -93,6 +93,13 @@ class PlanReport:
         if self.target and processes > 1:
             yield f"Train it there with parallel.processes={processes}."
 
+    def short_samples(self) -> list[list[dict[str, Any]]]:
+        """Return `samples` without the middles of long pieces."""
+        return [
+            [sequence | {"pieces": [*map(_shortened, sequence["pieces"])]} for sequence in row]
+            for row in self.samples
+        ]
+
     def _data(self) -> Iterator[str]:
         for role, part in self.data.items():
             trained = f", {part['trained_tokens']:,} trained" if part["trained_tokens"] else ""
@@ -125,7 +132,7 @@ class PlanReport:
         yield f"Micro-batches have up to {train['micro_batch_tokens']:,} tokens{''.join(savings)}."
 
     def _samples(self, marks: tuple[str, str]) -> Iterator[str]:
-        for number, sequences in enumerate(self.samples, start=1):
+        for number, sequences in enumerate(self.short_samples(), start=1):
             for sequence in sequences:
                 text = "".join(_marked(piece, marks) for piece in sequence["pieces"])
                 yield f"--- row {number}, {sequence['label']} ---\n{text}"
@@ -138,8 +145,12 @@ def _duration(seconds: float) -> str:
     return f"{float(f'{seconds / units.get(unit, 1):.2g}'):g} {unit}"
 
 
-def _marked(piece: dict[str, Any], marks: tuple[str, str]) -> str:
+def _shortened(piece: dict[str, Any]) -> dict[str, Any]:
     text, half = escape_control(piece["text"]), _LONGEST_PIECE // 2
     if len(text) > _LONGEST_PIECE:
         text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
-    return text.join(marks) if piece["trained"] else text
+    return piece | {"text": text}
+
+
+def _marked(piece: dict[str, Any], marks: tuple[str, str]) -> str:
+    return piece["text"].join(marks) if piece["trained"] else piece["text"]
