@@ -65,6 +65,7 @@ READING_A_JOB = [
     "GET /v1/hf/team/tuned/resolve/ID/model.safetensors",
     "GET /page/jobs/ID/copy",
     "GET /page/jobs/ID/episodes",
+    "GET /page/jobs/ID/summary",
     "POST /page/jobs/ID/ticket",
 ]
 CHANGING_A_JOB = [

@@ -237,9 +237,11 @@ def share_dataset(
 
 
 def _serialize_dataset(service: Service, name: str, dataset: UploadedDataset) -> dict[str, Any]:
+    files = dataset.listing.stamps
     return {
         "dataset": name,
         "size": dataset.listing.size,
+        "only_file": next(iter(files)) if len(files) == 1 else None,
         "owner": dataset.owner,
         "readers": service.datasets.readers(dataset),
         "shared_as": dataset.owner and shared_name(dataset.owner, dataset.repository),

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,9 +20,10 @@ from burnish.analysis.episodes.index import EpisodeQuery
 from burnish.analysis.episodes.view import episode_view, showcase_sample
 from burnish.server.allowlist import MODEL_KEYS
 from burnish.server.datasets import shared_name
-from burnish.server.http import ApiSpec, Json, ServiceDep
-from burnish.server.jobs import JobRecord
+from burnish.server.http import ApiSpec, Json, ServiceDep, read_json
+from burnish.server.jobs import JobRecord, Submission
 from burnish.server.routes import Limit, Offset, model_archive, read_recipe
+from burnish.server.ui.summary import summarize
 from burnish.utils.http_error import HTTPError
 from burnish.utils.json_body import check_json
 
@@ -100,6 +102,25 @@ def parse_recipe(given: RecipeText) -> Response:
     """Parse a recipe's text for the form, as a submission's would be parsed."""
     check_json(recipe := read_recipe(given.text))
     return Json(_with_exact_integers(recipe))
+
+
+@router.post("/page/recipes/preview")
+async def preview_recipe(request: Request, service: ServiceDep) -> Response:
+    """Check a recipe and its data as a submission's would be, and show what would be trained."""
+    if not isinstance(recipe := await read_json(request), dict):
+        raise HTTPError(422, "The body is a recipe, as an object.")
+    plan = await service.preview(Submission(recipe, owner=service.key))
+    for sequence in chain.from_iterable(plan.samples):
+        # A tool's error may say where the operator's code is.
+        is_episode = sequence["label"].startswith("episode")
+        for piece in sequence["pieces"] if is_episode else ():
+            piece["text"] = service.redactor.hide(piece["text"])
+    return Json({"data": plan.data, "warnings": plan.warnings, "samples": plan.samples})
+
+
+@router.get("/page/jobs/{job_id}/summary")
+def summarize_job(job_id: str, service: ServiceDep) -> Response:
+    return Json(summarize(service, service.get(job_id)))
 
 
 class EpisodePage(EpisodeQuery):

@@ -1,7 +1,7 @@
 // Episodes as conversations, and the controls that sort and filter them. view.py gives their form.
 
 import { button, empty, fill, h, option, reporting } from "./dom.js";
-import { number } from "./format.js";
+import { count, number } from "./format.js";
 
 const PAGE_SIZE = 8;
 const [FIRST_SHOWN, LAST_SHOWN] = [4, 4];
@@ -12,8 +12,6 @@ const ORDERS = {
   lowest: "Lowest reward",
   highest: "Highest reward",
 };
-
-const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
 export class Episodes {
   #offset = 0;

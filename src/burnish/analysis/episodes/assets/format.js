@@ -8,6 +8,13 @@ export function number(value) {
   return size && size < 0.0001 ? Number(value.toPrecision(3)).toExponential() : String(rounded);
 }
 
+export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+
+export function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log10(bytes || 1) / 3));
+  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${["bytes", "kB", "MB", "GB"][power]}`;
+}
+
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);
   if (minutes < 1) return `${Math.floor(seconds)} s`;

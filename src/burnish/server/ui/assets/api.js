@@ -12,6 +12,8 @@ class HttpError extends Error {
 
 export const jobPath = (id) => `api/v1/jobs/${encodeURIComponent(id)}`;
 
+export const isOver = (job) => ["completed", "failed", "cancelled"].includes(job.status);
+
 /** A model that was trained to score pairs writes no text. */
 export const canChat = (job, { methods }) =>
   methods[job.recipe.method.name]?.row_kind !== "scored_pairs";
@@ -70,7 +72,8 @@ export function offerToForgetKey() {
   const button = document.getElementById("forget-key");
   button.hidden = !sessionStorage.getItem(KEY);
   button.onclick = () => {
-    sessionStorage.removeItem(KEY);
+    // The next user of this tab must not find a draft either, which is stored as the page goes.
+    addEventListener("pagehide", () => sessionStorage.clear());
     location.reload();
   };
 }
@@ -93,10 +96,21 @@ export async function poll(signal, refresh) {
   }
 }
 
+/** Return what `work` does, trying again for as long as the server cannot be reached. */
+export async function outlasting(signal, work) {
+  let outcome;
+  await poll(signal, async () => {
+    await (outcome = work()).catch((error) => error.status === 0 && Promise.reject(error));
+    return true;
+  });
+  signal.throwIfAborted();
+  return outcome;
+}
+
 /** Yield the values of a response's server-sent events. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unread = ""; ; ) {
+  for (let unread = ""; ;) {
     const { value, done } = await reader.read().catch(explain);
     if (done) throw new HttpError(0, "The connection ended before the reply did.");
     const blocks = (unread + value).split("\n\n");

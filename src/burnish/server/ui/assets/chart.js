@@ -1,13 +1,14 @@
-// One metric against the step. The pointer or the arrow keys read off its values.
+// One metric of each job against the step. The pointer or the arrow keys read off its values.
 
 import { fill, h, svg } from "./dom.js";
 import { number } from "./format.js";
 
 const [WIDTH, HEIGHT] = [360, 180];
 const [LEFT, RIGHT, TOP, BOTTOM] = [50, WIDTH - 14, 10, HEIGHT - 22];
+const CHARACTER_WIDTH = 6.5;
 
 export class Chart {
-  #series = { train: [], heldOut: [] };
+  #series = [];
   #steps = [];
   #chosen = null;
   #x = (step) => step;
@@ -30,28 +31,38 @@ export class Chart {
   }
 
   draw(series) {
-    const points = [...series.train, ...series.heldOut];
+    const points = series.flatMap(({ train, heldOut }) => [...train, ...heldOut]);
     const values = points.flatMap(({ value, low, high }) => [value, low ?? value, high ?? value]);
     this.#series = series;
     this.#steps = [...new Set(points.map((point) => point.step))].sort((a, b) => a - b);
     const [levels, last] = [roundLevels(...extent(values), 4), Math.max(1, this.#steps.at(-1))];
     const marks = roundLevels(0, last, 5).filter((step) => Number.isInteger(step) && step <= last);
-    const [x, y] = [scale(0, last, LEFT, RIGHT), scale(levels[0], levels.at(-1), BOTTOM, TOP)];
+    const labels = labelsOf(levels);
+    const left = Math.max(
+      LEFT,
+      8 + CHARACTER_WIDTH * Math.max(...labels.map((text) => text.length)),
+    );
+    const [x, y] = [scale(0, last, left, RIGHT), scale(levels[0], levels.at(-1), BOTTOM, TOP)];
     this.#x = x;
     fill(
       this.plot,
-      levels.map((level) => [
-        svg("line", { class: "grid", x1: LEFT, x2: RIGHT, y1: y(level), y2: y(level) }),
-        svg("text", { x: LEFT - 6, y: y(level) + 4, "text-anchor": "end" }, number(level)),
+      levels.map((level, index) => [
+        svg("line", { class: "grid", x1: left, x2: RIGHT, y1: y(level), y2: y(level) }),
+        svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, labels[index]),
       ]),
       marks.map((step) =>
         svg("text", { x: x(step), y: HEIGHT - 6, "text-anchor": "middle" }, number(step)),
       ),
       this.#cursor,
-      line("train", thinned(series.train), x, y),
-      line("held-out", series.heldOut, x, y),
-      series.heldOut.map((point) => interval(point, x, y)),
+      series.map(({ train, heldOut }, job) => {
+        // Jobs are set slightly apart, so that no interval hides another.
+        const apart = (step) => x(step) + 3 * (job - (series.length - 1) / 2);
+        const intervals = heldOut.map((point) => interval(point, apart, y));
+        const lines = [line("train", thinned(train), x, y), line("held-out", heldOut, apart, y)];
+        return svg("g", { class: this.#colorOf(job) }, lines, intervals);
+      }),
     );
+    this.element.classList.toggle("overlaid", series.length > 1);
     this.#choose(this.#chosen);
     return this.element;
   }
@@ -71,18 +82,24 @@ export class Chart {
     this.#choose(this.#steps[this.#steps.indexOf(step) + move] ?? step);
   }
 
-  /** With no step chosen, each series shows its latest value. */
+  #colorOf(job) {
+    return this.#series.length > 1 && `job-${job}`;
+  }
+
+  /** With no step chosen, it shows the latest values, or the score of the step that was best. */
   #choose(step) {
     this.#chosen = step;
-    const [train, heldOut] = [this.#series.train, this.#series.heldOut].map((points) =>
-      step === null ? points.at(-1) : points.find((point) => point.step === step),
-    );
-    fill(
-      this.#readout,
-      step !== null && h("span", {}, `step ${number(step)}`),
-      train && h("span", { class: "train" }, number(train.value)),
-      heldOut && h("span", { class: "held-out" }, `held-out ${number(heldOut.value)}`),
-    );
+    const values = this.#series.map(({ train, heldOut, bestStep }, job) => {
+      const at = (points, wanted) =>
+        wanted === null ? points.at(-1) : points.find((point) => point.step === wanted);
+      const [trained, scored] = [at(train, step), at(heldOut, step ?? bestStep ?? null)];
+      const color = this.#colorOf(job) || "";
+      return [
+        trained && h("span", { class: `train ${color}` }, number(trained.value)),
+        scored && h("span", { class: `held-out ${color}` }, `held-out ${number(scored.value)}`),
+      ];
+    });
+    fill(this.#readout, step !== null && h("span", {}, `step ${number(step)}`), values);
     this.#cursor.setAttribute("visibility", step === null ? "hidden" : "visible");
     for (const end of ["x1", "x2"]) this.#cursor.setAttribute(end, this.#x(step ?? 0));
   }
@@ -107,6 +124,15 @@ function roundLevels(low, high, count) {
   const gap = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
   const [first, last] = [Math.floor(low / gap), Math.ceil(high / gap)];
   return Array.from({ length: last - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+/** They have as many digits as it takes to tell them apart. */
+function labelsOf(levels) {
+  const [gap, largest] = [levels[1] - levels[0], Math.max(...levels.map(Math.abs))];
+  const digits = Math.floor(Math.log10(largest)) - Math.floor(Math.log10(gap * 1.001)) + 1;
+  return levels.map((level) =>
+    digits > 3 ? String(Number(level.toPrecision(digits))) : number(level),
+  );
 }
 
 /** Each pixel's lowest and highest point, so that a spike stays in sight. */

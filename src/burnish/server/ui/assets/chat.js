@@ -1,13 +1,12 @@
 // Talk to a registered model or a job's result, through the OpenAI-compatible route.
 
-import { call, canChat, events, jobPath, request } from "./api.js";
+import { call, canChat, events, outlasting, request } from "./api.js";
+import { finishedJobs, jobChoices } from "./catalog.js";
 import { button, empty, field, fill, followingEnd, h, reporting } from "./dom.js";
-import { titleOf } from "./format.js";
-
-const LISTED_JOBS = 100;
 
 export async function showChat(view, { query, signal }) {
-  const settings = settingsForm(await modelOptions(query.get("model"), signal));
+  const models = await outlasting(signal, () => modelOptions(query.get("model"), signal));
+  const settings = settingsForm(models);
   const [failure, chat] = [h("div", { role: "alert" }), new Chat(settings.elements, signal)];
   const input = h("textarea", { rows: 2, required: true, "aria-label": "Message" });
   input.placeholder = "Enter sends, and Shift+Enter starts a line.";
@@ -48,20 +47,18 @@ export async function showChat(view, { query, signal }) {
 }
 
 async function modelOptions(chosen, signal) {
-  const [registry, { jobs }] = await Promise.all([
+  const [registry, jobs] = await Promise.all([
     call("api/v1/registry", { signal }),
-    call(`api/v1/jobs?status=completed&limit=${LISTED_JOBS}`, { signal }),
+    finishedJobs(chosen, signal),
   ]);
-  if (chosen && !registry.models.includes(chosen) && !jobs.some((job) => job.id === chosen)) {
-    jobs.push(await call(jobPath(chosen), { signal }));
-  }
-  const choice = (value, label) => h("option", { value, selected: value === chosen }, label);
-  const choiceOf = (job) => choice(job.id, titleOf(job));
-  const results = jobs.filter((job) => canChat(job, registry)).map(choiceOf);
-  return [
-    results.length > 0 && h("optgroup", { label: "Results of jobs" }, results),
-    h("optgroup", { label: "Base models" }, registry.models.map((name) => choice(name, name))),
-  ];
+  const groups = {
+    "Results of jobs": jobChoices(jobs.filter((job) => canChat(job, registry))),
+    "Base models": registry.models.map((name) => [name, name]),
+  };
+  const choice = ([value, label]) => h("option", { value, selected: value === chosen }, label);
+  return Object.entries(groups).map(
+    ([label, choices]) => choices.length > 0 && h("optgroup", { label }, choices.map(choice)),
+  );
 }
 
 function settingsForm(models) {

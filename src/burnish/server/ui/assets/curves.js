@@ -1,5 +1,6 @@
-// A chart for each of a job's metrics, with its held-out scores and their intervals.
+// A chart for each metric of one job or several, with held-out scores and their intervals.
 
+import { call, jobPath } from "./api.js";
 import { Chart } from "./chart.js";
 import { empty, fill, h, section } from "./dom.js";
 
@@ -14,36 +15,55 @@ const COUNTED_IF_ANY = /_(failures|timeouts)$/;
 const NOT_CURVES = /^(step|best_step|eval_.*_(low|high))$/;
 
 export class Curves {
-  #lines = [];
-  #attempt = null;
+  #read = new Map();
+  #series = [];
   #charts = new Map();
   #grid = h("div", { class: "charts" });
   #all = h("input", { type: "checkbox", onchange: () => this.#draw() });
-  element = section("Curves", this.#grid, h("label", {}, this.#all, " All metrics"));
 
-  constructor(read) {
-    this.read = read;
+  constructor(signal, legend) {
+    const key = h(
+      "small",
+      {},
+      "Solid lines are training. Dots are held-out scores, with 95% intervals.",
+    );
+    this.signal = signal;
+    this.element = section(
+      "Curves",
+      [legend, key, this.#grid],
+      h("label", {}, this.#all, " All metrics"),
+    );
   }
 
-  async refresh(job) {
-    // A job that resumes goes back to its checkpoint, and the last line may gain scores.
-    const [last, attempt] = [this.#lines.at(-1)?.step ?? 0, `${job.attempts} ${job.status}`];
-    const after = attempt === this.#attempt && job.step >= last ? Math.max(0, last - 1) : 0;
-    const { metrics } = await this.read(`/metrics?after=${after}`);
-    this.#lines = this.#lines.filter((line) => line.step <= after).concat(metrics);
-    this.#attempt = attempt;
+  async refresh(jobs) {
+    this.#series = (await Promise.all(jobs.map((job) => this.#linesOf(job)))).map(seriesIn);
     this.#draw();
   }
 
+  async #linesOf(job) {
+    const { lines = [], attempt: earlier } = this.#read.get(job.id) ?? {};
+    // A job that resumes goes back to its checkpoint, and the last line may gain scores.
+    const [last, attempt] = [lines.at(-1)?.step ?? 0, `${job.attempts} ${job.status}`];
+    const after = attempt === earlier && job.step >= last ? Math.max(0, last - 1) : 0;
+    const { metrics } = await call(`${jobPath(job.id)}/metrics?after=${after}`, {
+      signal: this.signal,
+    });
+    const all = lines.filter((line) => line.step <= after).concat(metrics);
+    this.#read.set(job.id, { lines: all, attempt });
+    return all;
+  }
+
   #draw() {
-    const series = seriesIn(this.#lines);
+    const of = (name) =>
+      this.#series.map((series) => series.get(name) ?? { train: [], heldOut: [] });
     const isUsual = (name) =>
-      rank(name) !== OTHERS || (series.get(name).train.length && !DETAILS.test(name));
-    const names = [...series.keys()].sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
+      rank(name) !== OTHERS || (of(name).some(({ train }) => train.length) && !DETAILS.test(name));
+    const names = [...new Set(this.#series.flatMap((series) => [...series.keys()]))];
+    names.sort((a, b) => rank(a) - rank(b) || a.localeCompare(b));
     const [usual, details] = [names.filter(isUsual), names.filter((name) => !isUsual(name))];
     const charts = (this.#all.checked ? [...usual, ...details] : usual).map((name) => {
       if (!this.#charts.has(name)) this.#charts.set(name, new Chart(name));
-      return this.#charts.get(name).draw(series.get(name));
+      return this.#charts.get(name).draw(of(name));
     });
     const shown = this.#grid.querySelectorAll("figure");
     if (!charts.length) fill(this.#grid, empty("Curves appear after the first step."));
@@ -62,7 +82,7 @@ function rank(name) {
 
 /** For each metric, its points in training and on held-out rows. */
 function seriesIn(lines) {
-  const series = new Map();
+  const [series, bestStep] = [new Map(), lines.at(-1)?.best_step];
   const names = [...new Set(lines.flatMap(Object.keys))];
   const counts = names.filter((name) => COUNTED_IF_ANY.test(name) && !/^(eval|test)_/.test(name));
   const zeros = Object.fromEntries(counts.map((name) => [name, 0]));
@@ -73,7 +93,7 @@ function seriesIn(lines) {
       if (typeof value !== "number" || NOT_CURVES.test(key)) continue;
       if (isTested && key.startsWith("test_")) continue;
       const [, heldOut, before, name] = key.match(/^(eval_(before_)?)?(.*)$/s);
-      if (!series.has(name)) series.set(name, { train: [], heldOut: [] });
+      if (!series.has(name)) series.set(name, { train: [], heldOut: [], bestStep });
       const [low, high] = [line[`${key}_low`], line[`${key}_high`]];
       const points = series.get(name)[heldOut ? "heldOut" : "train"];
       points[before ? "unshift" : "push"]({ step: before ? 0 : line.step, value, low, high });

@@ -1,13 +1,18 @@
-// The form shows a part of a recipe. Changing a control changes that part, and nothing else.
+// The form shows a part of a recipe. Changing a control changes that part, and what must go with it.
 
-import { field, fill, h, option } from "./dom.js";
+import { field, fill, h, option, update } from "./dom.js";
+import { settingOf, settingsIn, textOf, withSetting } from "./recipe.js";
 
-const WEIGHTS = [["lora", "a LoRA adapter"], ["all", "all"]];
-const RANK = 8;
+const WEIGHTS = [
+  ["lora", "a LoRA adapter"],
+  ["all", "all weights"],
+];
+const HELD_OUT_SHARE = 0.1;
 
-export const newRecipe = ({ models, methods }) => ({
-  model: { name: models[0], lora: { rank: RANK } },
-  method: { name: Object.keys(methods)[0] },
+export const newRecipe = (model, method) => ({
+  model: { name: model, lora: {} },
+  method: { name: method },
+  data: { eval_ratio: HELD_OUT_SHARE },
 });
 
 /** Each control is named by the key of its setting. */
@@ -15,51 +20,98 @@ export class Form {
   #controls = {};
   #others = h("small", { class: "others" });
 
-  constructor(registry, onchange) {
+  /** `parts` are elements that have a place in the form, but are no settings. */
+  constructor(offer, parts, onchange) {
     const choice = (name, required) => (this.#controls[name] = h("select", { name, required }));
     // A browser's number field would read 0,001 as 1, and a slip such as 1e- as no value.
-    const amount = (name, placeholder = "default") =>
+    const text = (name, placeholder = "default") =>
       (this.#controls[name] = h("input", { name, placeholder, autocomplete: "off" }));
-    const fields = [
-      field("Model", choice("model.name", true)),
-      field("Method", choice("method.name", true)),
-      field("Training data", choice("data.train", true)),
-      field("Held-out data", choice("data.eval")),
-      field("Reward", choice("reward")),
-      field("Teacher", choice("method.teacher")),
-      field("Longest response", amount("sampling.max_new_tokens"), "In tokens."),
-      field("Weights", choice("model.lora", true)),
-      field("LoRA rank", amount("model.lora.rank")),
-      field("Steps", amount("train.steps", "by epochs")),
-      field("Batch size", amount("train.batch_size"), "Rows in each step."),
-      field("Learning rate", amount("optimizer.lr")),
+    const column = (use) =>
+      field(`Column with the ${COLUMNS[use]}`, text(`data.columns.${use}`, "automatic"));
+    const group = (title, fields, ...more) =>
+      h(
+        "section",
+        { class: "card stack" },
+        h("h2", {}, title),
+        h("div", { class: "fields" }, fields),
+        more,
+      );
+    const groups = [
+      group("What to train", [
+        parts.name,
+        field("Model", choice("model.name", true)),
+        field("Method", choice("method.name", true)),
+        field("Reward", choice("reward"), "It scores each response."),
+        field("Teacher", choice("method.teacher")),
+      ]),
+      group(
+        "Data",
+        [
+          field("Training data", choice("data.train", true)),
+          parts.trainFile,
+          field("Held-out data", choice("data.eval"), "It is scored, and never trained on."),
+          parts.evalFile,
+          Object.keys(COLUMNS).map(column),
+          field(
+            "Share to hold out",
+            text("data.eval_ratio", "none"),
+            "0.1 is a tenth of the rows.",
+          ),
+        ],
+        parts.data,
+      ),
+      group(
+        "Training",
+        [
+          field("Weights", choice("model.lora", true)),
+          field("LoRA rank", text("model.lora.rank")),
+          field("Steps", text("train.steps", "one pass over the data")),
+          field("Batch size", text("train.batch_size"), "Rows in each step."),
+          field("Learning rate", text("optimizer.lr")),
+          field("Score every", text("eval.every", "only before and after"), "In steps."),
+          field("Longest response", text("sampling.max_new_tokens"), "In tokens."),
+        ],
+        parts.merge,
+        this.#others,
+      ),
     ];
-    this.registry = registry;
-    this.element = h("fieldset", { class: "fields" }, fields, this.#others);
-    this.element.onchange = ({ target }) => onchange(target.name, valueOf(target));
+    this.offer = offer;
+    this.element = h("fieldset", {}, groups);
+    this.element.oninput = ({ target }) => {
+      if (this.#controls[target.name] === target) onchange(target.name, valueOf(target));
+    };
   }
 
   show(recipe) {
-    const { methods, models, datasets, rewards } = this.registry;
+    const { methods, models, data, rewards } = this.offer;
     const offered = {
       "model.name": models,
-      "method.name": Object.entries(methods).map(([name, { title }]) => [name, `${name}: ${title}`]),
-      "data.train": datasets,
-      "data.eval": datasets,
-      reward: rewards,
+      "model.lora": WEIGHTS,
+      "method.name": Object.entries(methods).map(([name, { title }]) => [
+        name,
+        `${name}: ${title}`,
+      ]),
+      "data.train": data,
+      "data.eval": data,
+      reward: rewards.map((name) => [name, name]),
       "method.teacher": models,
     };
+    const bringsOwn =
+      isTask(recipe) && !settingOf(recipe, "data.eval_ratio") && recipe.data.eval !== null;
+    const unset = { "data.eval": bringsOwn ? "the task's own" : "a share of the training data" };
     for (const [key, control] of Object.entries(this.#controls)) {
       const value = settingOf(recipe, key);
       if (key === "model.lora") showChoice(control, WEIGHTS, value === undefined ? "all" : "lora");
-      else if (offered[key]) showChoice(control, offered[key], value);
-      else if (valueOf(control) !== value) control.value = textOf(value);
+      else if (offered[key]) showChoice(control, offered[key], value, unset[key]);
+      else if (control !== document.activeElement) control.value = textOf(value);
       const isHidden = value === undefined && !applies(methods, recipe, key);
       control.disabled = control.parentElement.hidden = isHidden;
     }
-    const others = keysOf(recipe).filter((key) => !this.#shows(key));
+    const others = settingsIn(recipe)
+      .map(([key]) => key)
+      .filter((key) => !this.#shows(key));
     this.#others.hidden = !others.length;
-    fill(this.#others, `The recipe also sets ${others.join(", ")}. Its own tab shows them.`);
+    fill(this.#others, `The recipe also sets ${others.join(", ")}.`);
   }
 
   #shows(key) {
@@ -68,62 +120,67 @@ export class Form {
   }
 }
 
+const COLUMNS = {
+  prompt: "prompt",
+  answer: "answer",
+  chosen: "better reply",
+  rejected: "worse reply",
+};
+
 /** A value that the server does not offer, such as a list, is shown as one more option. */
-function showChoice(select, offered, value) {
-  const choices = offered.map((item) => (Array.isArray(item) ? item : [item, item]));
-  const chosen = textOf(value);
+function showChoice(select, offered, value, unset = "choose…") {
+  const [choices, text] = [[...offered], textOf(value)];
+  const found = choices.find(([name]) => name === text);
+  // A dataset of one file is offered as that file, under the dataset's name.
+  const [chosen] = found ??
+    choices.find(([name, label]) => label === text && name.startsWith(`${text}/`)) ?? [text];
   if (chosen && !choices.some(([name]) => name === chosen)) choices.unshift([chosen, chosen]);
-  if (!chosen || !select.required) choices.unshift(["", select.required ? "choose…" : "not set"]);
-  fill(select, choices.map((pair) => option(...pair)));
+  if (!chosen || !select.required) choices.unshift(["", unset]);
+  update(
+    select,
+    choices.map((pair) => option(...pair)),
+  );
   select.value = chosen;
 }
 
 /** What is typed but is no number stays text, which the server refuses by its key. */
 function valueOf({ name, type, value }) {
-  if (name === "model.lora") return value === "lora" ? { rank: RANK } : undefined;
+  if (name === "model.lora") return value === "lora" ? {} : undefined;
   if (value.trim() === "") return undefined;
-  return type === "text" && Number.isFinite(Number(value)) ? Number(value) : value;
+  const isAmount = type === "text" && !name.startsWith("data.columns.");
+  return isAmount && Number.isFinite(Number(value)) ? Number(value) : value;
 }
 
-function applies(methods, recipe, key) {
-  const method = methods[settingOf(recipe, "method.name")];
-  const [samples, hasTeacher] = [method?.row_kind === "prompts", !!method?.keys?.includes("teacher")];
-  const conditions = {
+function conditions(methods, recipe) {
+  const { row_kind: rows = "", keys = [] } = methods[settingOf(recipe, "method.name")] ?? {};
+  const [samples, hasTeacher] = [rows === "prompts", keys.includes("teacher")];
+  return {
     reward: samples && !hasTeacher,
     "method.teacher": hasTeacher,
     "sampling.max_new_tokens": samples,
     "model.lora.rank": settingOf(recipe, "model.lora") !== undefined,
+    "data.eval_ratio": settingOf(recipe, "data.eval") === undefined,
+    "data.columns.answer": !rows.endsWith("pairs"),
+    "data.columns.chosen": rows.endsWith("pairs"),
+    "data.columns.rejected": rows.endsWith("pairs"),
   };
-  return conditions[key] ?? true;
 }
 
-/** Return the recipe with one setting changed, and without those that its new method lacks. */
+const applies = (methods, recipe, key) => conditions(methods, recipe)[key] ?? true;
+
+function isTask(recipe) {
+  const source = settingOf(recipe, "data.train");
+  return textOf(source?.path ?? source).startsWith("task:");
+}
+
+/** Return the recipe with one setting changed, and without those that then no longer apply. */
 export function changed({ methods }, recipe, key, value) {
-  let next = withSetting(recipe, key.split("."), value);
-  for (const other of ["reward", "method.teacher", "sampling.max_new_tokens"]) {
-    const isDropped = applies(methods, recipe, other) && !applies(methods, next, other);
-    if (isDropped) next = withSetting(next, other.split("."));
+  let next = withSetting(recipe, key, value);
+  for (const [other, applied] of Object.entries(conditions(methods, recipe))) {
+    const isDropped = applied && !applies(methods, next, other);
+    if (isDropped && settingOf(next, other) !== undefined) next = withSetting(next, other);
   }
-  return next;
+  const needsShare = (one) => !isTask(one) && settingOf(one, "data.eval") === undefined;
+  if (needsShare(next) === needsShare(recipe)) return next;
+  return withSetting(next, "data.eval_ratio", needsShare(next) ? HELD_OUT_SHARE : undefined);
 }
-
-function withSetting(section, [name, ...rest], value) {
-  const next = isSection(section) ? { ...section } : {};
-  next[name] = rest.length ? withSetting(next[name], rest, value) : value;
-  // An empty `lora` asks for an adapter, but any other empty section says nothing.
-  const isEmpty = rest.length && name !== "lora" && !Object.keys(next[name]).length;
-  if (next[name] === undefined || isEmpty) delete next[name];
-  return next;
-}
-
-export const settingOf = (recipe, key) =>
-  key.split(".").reduce((section, name) => section?.[name], recipe) ?? undefined;
-
-const keysOf = (section) =>
-  Object.entries(section).flatMap(([name, value]) => {
-    if (value === null) return [];
-    return isSection(value) ? keysOf(value).map((key) => `${name}.${key}`) : [name];
-  });
-
-const isSection = (value) => value?.constructor === Object;
-const textOf = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? ""));

@@ -1,56 +1,69 @@
 // One job, followed until it is over.
 
-import { call, canChat, jobPath, poll } from "./api.js";
+import { call, canChat, isOver, jobPath, poll } from "./api.js";
+import { confirmed } from "./confirm.js";
 import { Curves } from "./curves.js";
 import { badge, button, fill, followingEnd, h, notice, reporting, section, update } from "./dom.js";
 import { duration, moment, titleOf, yaml } from "./format.js";
-import { progress } from "./jobs.js";
+import { progress, ticked } from "./jobs.js";
 import { Samples } from "./samples.js";
+import { Scores, summaryOf } from "./scores.js";
 import { sharing } from "./sharing.js";
 
 const LOG_TAIL_BYTES = 200_000;
-const OVER = ["completed", "failed", "cancelled"];
 
 export async function showJob(view, { id, signal }) {
   const read = (rest) => call(`${jobPath(id)}${rest}`, { signal });
   const [title, actions] = [h("div", { class: "title" }), h("div", { class: "actions" })];
-  const [failure, summary] = [h("div", { role: "alert" }), h("div", {})];
+  const [failure, overview] = [h("div", { role: "alert" }), h("div", {})];
   const [recipe, history] = [h("pre", { class: "card text" }), h("ol", { class: "card history" })];
-  const [curves, samples, log] = [new Curves(read), new Samples(id, signal), new Log(read)];
+  const [curves, samples, log] = [new Curves(signal), new Samples(id, signal), new Log(read)];
+  const scores = new Scores();
   let registry;
 
   await poll(signal, async () => {
     const job = await read("");
     registry ??= await call("api/v1/registry", { signal });
+    const summary = await summaryOf(job, signal);
     const isOwn = registry.key === null || registry.key === job.owner;
     if (!view.hasChildNodes()) {
       const halves = [section("Recipe", recipe), section("History", history)];
       const ends = h("div", { class: "halves" }, halves);
       const heading = h("div", { class: "heading" }, title, actions);
-      fill(view, heading, failure, summary, curves.element, samples.element, log.element, ends);
+      const parts = [scores, curves, samples, log].map((part) => part.element);
+      fill(view, heading, failure, overview, parts, ends);
       if (registry.key && isOwn) view.append(sharing(job));
     }
     document.title = `${titleOf(job)} · Burnish`;
     update(title, h("h1", {}, titleOf(job)), badge(job.status));
     update(actions, buttons(job, registry, isOwn, failure));
-    update(summary, facts(job), notices(job));
+    update(overview, facts(job), notices(job, summary));
+    scores.show(job, summary);
     update(recipe, yaml(job.recipe));
     update(history, job.events.map(historyLine));
-    await Promise.all([curves.refresh(job), samples.refresh(), log.refresh()]);
-    return OVER.includes(job.status);
+    await Promise.all([curves.refresh([job]), samples.refresh(), log.refresh()]);
+    return isOver(job);
   });
 }
 
 function buttons(job, registry, isOwn, failure) {
-  const act = (label, action, kind) => button(label, reporting(failure, () => action(job)), kind);
+  const act = (label, action, kind) =>
+    button(
+      label,
+      reporting(failure, () => action(job)),
+      kind,
+    );
   const link = (label, href, kind = "") => h("a", { class: `button ${kind}`, href }, label);
   const isComplete = job.status === "completed";
   return [
-    isComplete && canChat(job, registry) && link("Chat with it", `#/chat?model=${job.id}`, "primary"),
+    isComplete &&
+      canChat(job, registry) &&
+      link("Chat with it", `#/chat?model=${job.id}`, "primary"),
     isComplete && act("Download", download),
+    isComplete && link("Train it further", `#/new?model=${job.id}`),
     link("Copy to a new job", `#/new?from=${job.id}`),
     isOwn && ["queued", "running"].includes(job.status) && act("Cancel", cancel, "danger"),
-    isOwn && OVER.includes(job.status) && act("Delete", remove, "danger"),
+    isOwn && isOver(job) && act("Delete", remove, "danger"),
   ];
 }
 
@@ -69,27 +82,17 @@ async function cancel(job) {
 async function remove(job) {
   if (await confirmed("Delete this job?", "Its model and its files go too.", "Delete the job")) {
     await call(jobPath(job.id), { method: "DELETE" });
+    ticked.delete(job.id);
     location.hash = "#/jobs";
   }
 }
 
-function confirmed(question, consequence, verb) {
-  const dialog = document.getElementById("confirm-dialog");
-  fill(dialog.querySelector("h2"), question);
-  fill(dialog.querySelector("p"), consequence);
-  fill(dialog.querySelector(".danger"), verb);
-  dialog.returnValue = "no";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
-  });
-}
-
 function facts(job) {
+  const base = job.bases[job.labels.base_model];
   const known = Object.entries({
     Progress: progress(job),
     Method: job.recipe.method.name,
-    Model: job.labels.base_model,
+    Model: base ? h("a", { href: `#/jobs/${base}` }, job.labels.base_model) : job.labels.base_model,
     Data: job.labels.dataset,
     "Time running": job.started_at && duration(job.seconds),
     Submitted: moment(job.created_at) + (job.owner ? ` by ${job.owner}` : ""),
@@ -99,9 +102,10 @@ function facts(job) {
   return h("dl", { class: "card facts" }, items);
 }
 
-const notices = (job) => [
+const notices = (job, { warnings, stopped_early: cause }) => [
   job.error && notice("error", job.error),
-  job.warnings.map((warning) => notice("warning", warning)),
+  Boolean(cause) && notice("queued", `It stopped early: ${cause}`),
+  warnings.map((warning) => notice("warning", warning)),
 ];
 
 const historyLine = ({ at, status, message }) =>

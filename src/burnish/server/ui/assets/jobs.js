@@ -1,30 +1,63 @@
 // The list of jobs, newest first.
 
-import { call, poll } from "./api.js";
+import { call, isOver, poll } from "./api.js";
+import { MAX_COMPARED } from "./compare.js";
 import { badge, empty, fill, h, update } from "./dom.js";
-import { moment, number, titleOf } from "./format.js";
+import { count, moment, number, titleOf } from "./format.js";
+import { estimate, nameOf, summaryOf } from "./scores.js";
+import { Table } from "./table.js";
 
 const PAGE_SIZE = 20;
 const STATUSES = ["queued", "running", "completed", "failed", "cancelled"];
-const COLUMNS = ["Job", "Status", "Method", "Model", "Progress", "Latest", "Submitted"];
+const COLUMNS = ["Job", "Status", "Progress", "Held-out score", "Submitted"];
+
+/** These jobs are ticked for a comparison. They stay so on other pages of the list. */
+export const ticked = new Set();
 
 export async function showJobs(view, { query, signal }) {
   const status = STATUSES.find((known) => known === query.get("status")) ?? "";
   const page = Math.max(1, Number.parseInt(query.get("page"), 10) || 1);
-  const rows = h("tbody", {});
-  const heads = h("thead", {}, h("tr", {}, COLUMNS.map((name) => h("th", { scope: "col" }, name))));
-  const table = h("div", { class: "card scrolls", hidden: true }, h("table", {}, heads, rows));
-  const footer = h("div", {});
-  const heading = h("h1", {}, "Jobs");
-  fill(view, h("div", { class: "heading" }, heading, filters(status)), table, footer);
+  const [table, footer, compare] = [
+    new Table(COLUMNS),
+    h("div", {}),
+    h("div", { class: "actions" }),
+  ];
+  const heading = h("div", { class: "heading" }, h("h1", {}, "Jobs"), filters(status));
+  fill(view, heading, compare, table.element, footer);
 
   const wanted = new URLSearchParams({ offset: (page - 1) * PAGE_SIZE, limit: PAGE_SIZE });
   if (status) wanted.set("status", status);
   if (status === "running") wanted.append("status", "cancelling");
+  const finalSummaries = new Map();
+  let rows = [];
+
+  /** Only a job that has a model, or may yet get one, has a score. */
+  async function summaryIfAny(job) {
+    if (!["running", "completed"].includes(job.status)) return null;
+    const unlessDeleted = (error) => (error.status === 404 ? null : Promise.reject(error));
+    const summary =
+      finalSummaries.get(job.id) ?? (await summaryOf(job, signal).catch(unlessDeleted));
+    if (isOver(job)) finalSummaries.set(job.id, summary);
+    return summary;
+  }
+
+  function showTicks() {
+    for (const box of table.element.querySelectorAll("input")) box.checked = ticked.has(box.value);
+    compare.hidden = rows.length < 2 && !ticked.size;
+    update(compare, comparison(showTicks));
+  }
+
+  table.element.onchange = ({ target }) => {
+    ticked[target.checked ? "add" : "delete"](target.value);
+    showTicks();
+  };
   await poll(signal, async () => {
     const { jobs, total } = await call(`api/v1/jobs?${wanted}`, { signal });
-    showRows(rows, jobs);
-    table.hidden = !jobs.length;
+    rows = await Promise.all(
+      jobs.map(async (job) => [job.id, cells(job, await summaryIfAny(job))]),
+    );
+    table.show(rows);
+    showTicks();
     update(footer, total ? pager(status, page, total) : nothing(status));
   });
 }
@@ -38,28 +71,49 @@ function filters(chosen) {
   return h("nav", { class: "tabs", "aria-label": "Filter by status" }, links);
 }
 
-/** Rows that stay are changed in place, so that a focused link keeps its focus. */
-function showRows(body, jobs) {
-  const known = new Map([...body.rows].map((row) => [row.dataset.id, row]));
-  for (const [id, row] of known) if (!jobs.some((job) => job.id === id)) row.remove();
-  jobs.forEach((job, index) => {
-    const row = known.get(job.id) ?? h("tr", { "data-id": job.id }, COLUMNS.map(() => h("td", {})));
-    cells(job).forEach((content, column) => update(row.cells[column], content));
-    if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
-  });
+function comparison(showTicks) {
+  const isReady = ticked.size >= 2 && ticked.size <= MAX_COMPARED;
+  const href = isReady && `#/compare?${new URLSearchParams([...ticked].map((id) => ["job", id]))}`;
+  const untick = () => showTicks(ticked.clear());
+  return [
+    h(
+      "a",
+      { class: `button ${isReady ? "primary" : ""}`, href },
+      isReady ? `Compare ${ticked.size} jobs` : "Compare",
+    ),
+    ticked.size > 0 && h("button", { onclick: untick }, "Untick all"),
+    !isReady && h("small", {}, `Tick 2 to ${MAX_COMPARED} jobs to compare them.`),
+  ];
 }
 
-function cells(job) {
-  const metric = ["reward", "loss"].find((name) => name in job.latest);
+function cells(job, summary) {
+  const box = h("input", {
+    type: "checkbox",
+    value: job.id,
+    "aria-label": `Compare ${titleOf(job)}`,
+  });
+  const link = h("a", { href: `#/jobs/${job.id}`, class: "name" }, titleOf(job));
+  const what = h(
+    "small",
+    { class: "name" },
+    `${job.recipe.method.name} of ${job.labels.base_model}`,
+  );
+  const warnings = summary?.warnings.length;
   return [
-    h("a", { href: `#/jobs/${job.id}`, class: "name" }, titleOf(job)),
-    badge(job.status),
-    job.recipe.method.name,
-    job.labels.base_model,
+    h("div", { class: "job" }, box, h("div", {}, link, what)),
+    [
+      badge(job.status),
+      warnings > 0 && h("small", { class: "caution" }, ` ${count(warnings, "warning")}`),
+    ],
     progress(job),
-    metric ? [h("small", {}, metric), ` ${number(job.latest[metric])}`] : "–",
+    headline(summary),
     [moment(job.created_at), job.owner && h("small", {}, ` by ${job.owner}`)],
   ];
+}
+
+function headline(summary) {
+  const score = summary?.scores.find(({ after }) => after);
+  return score ? [`${nameOf(score)} `, estimate(score, "after")] : "–";
 }
 
 export function progress({ step, steps }) {
@@ -74,7 +128,7 @@ function pager(status, page, total) {
   return h(
     "nav",
     { class: "actions pager", "aria-label": "Pages" },
-    h("span", {}, `${number(total)} job${total === 1 ? "" : "s"}, page ${page} of ${pages}`),
+    h("span", {}, `${count(total, "job")}, page ${page} of ${pages}`),
     link("Newer", Math.min(page - 1, pages)),
     link("Older", page + 1),
   );

@@ -2,11 +2,14 @@
 
 import { offerToForgetKey } from "./api.js";
 import { showChat } from "./chat.js";
+import { showComparison } from "./compare.js";
+import { showDatasets } from "./datasets.js";
 import { fill, h, reporting } from "./dom.js";
 import { showJob } from "./job.js";
 import { showJobs } from "./jobs.js";
 import { showForm } from "./submit.js";
 
+const SECTIONS = { new: showForm, datasets: showDatasets, chat: showChat };
 const main = document.querySelector("main");
 let leaving = new AbortController();
 
@@ -15,8 +18,8 @@ function route(event) {
   leaving = new AbortController();
   const [path, search] = location.hash.slice(1).split("?");
   const [, name, id] = path.split("/");
-  const section = ["new", "chat"].includes(name) ? name : "jobs";
-  const show = { new: showForm, chat: showChat, jobs: id ? showJob : showJobs }[section];
+  const section = Object.hasOwn(SECTIONS, name) ? name : "jobs";
+  const show = SECTIONS[section] ?? (name === "compare" ? showComparison : id ? showJob : showJobs);
   for (const link of document.querySelectorAll("header nav a")) {
     link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
     if (link.ariaCurrent) document.title = `${link.textContent} · Burnish`;
@@ -24,6 +27,7 @@ function route(event) {
   const [failure, view] = [h("div", { role: "alert" }), h("div", {})];
   fill(main, failure, view);
   if (event) main.focus({ preventScroll: true });
+  scrollTo(0, 0);
   const place = { id, query: new URLSearchParams(search), signal: leaving.signal };
   reporting(failure, () => show(view, place))();
 }

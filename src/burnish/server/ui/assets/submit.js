@@ -1,136 +1,199 @@
 // Submit a job. The form, the text and the uploads all change one recipe, which is what is sent.
 
-import { call } from "./api.js";
+import { call, outlasting } from "./api.js";
+import { dataChoices, finishedJobs, jobChoices, sourceOf } from "./catalog.js";
 import { button, field, fill, h, notice, reporting } from "./dom.js";
-import { changed, Form, newRecipe, settingOf } from "./form.js";
-import { yaml } from "./format.js";
-import { heldOutPartOf, upload } from "./upload.js";
+import { Draft } from "./draft.js";
+import { newRecipe } from "./form.js";
+import { Preview } from "./preview.js";
+import { settingOf, textOf, withSetting } from "./recipe.js";
+import { FILE_KINDS, upload } from "./upload.js";
 
-const CHANGED = "no longer holds the files that the copied job used. A new job gets its present ones.";
+const CHANGED =
+  "no longer holds the files that the copied job used. A new job gets its present ones.";
 
 export async function showForm(view, { query, signal }) {
-  const registry = await call("api/v1/registry", { signal });
-  const copy = `page/jobs/${encodeURIComponent(query.get("from"))}/copy`;
-  const copied = query.has("from") ? await call(copy, { signal }) : null;
-  const draft = new Draft(registry, copied?.recipe ?? newRecipe(registry));
+  const { offer, start } = await outlasting(signal, () => load(query, signal));
   const [failure, status] = [h("div", { role: "alert" }), h("span", { role: "status" })];
+  const [uploads, preview] = [h("div", { class: "uploads" }), new Preview(signal)];
   const send = h("button", { class: "primary" }, "Submit");
-  const name = h("input", { name: "title", placeholder: "optional" });
-  const merge = h("input", { name: "merge", type: "checkbox", checked: copied?.merge });
-  const files = { "data.train": h("input", { type: "file" }), "data.eval": h("input", { type: "file" }) };
-  const opening = [
-    field("Name", name),
-    field("Upload a dataset to train on", files["data.train"], "JSON lines, JSON, CSV or Parquet."),
-    field("Upload one to hold out", files["data.eval"], "It is scored, and never trained on."),
-  ];
-  const panes = {
-    Form: draft.form.element,
-    Recipe: h("fieldset", {}, field("Recipe, in YAML or JSON", draft.editor, namesIn(registry))),
+  const name = h("input", { name: "title", autocomplete: "off" });
+  const merge = h("input", { name: "merge", type: "checkbox", checked: start.merge });
+  const files = {
+    "data.train": h("input", { type: "file" }),
+    "data.eval": h("input", { type: "file" }),
   };
-  const tabs = Object.keys(panes).map((tab) => button(tab, reporting(failure, () => open(tab))));
+  const parts = {
+    name: field("Name", name),
+    trainFile: field("Or upload a file to train on", files["data.train"], FILE_KINDS),
+    evalFile: field("Or upload a file to hold out", files["data.eval"]),
+    data: [uploads, preview.element],
+    merge: h("label", {}, merge, " Merge the adapter into its base afterwards"),
+  };
+  const draft = new Draft({ offer, parts, recipe: start.recipe, signal, onchange });
+  const text = field(
+    "Recipe, in YAML or JSON",
+    draft.editor,
+    "It is the same job as the form's, and takes any other setting too.",
+  );
   const form = h(
     "form",
-    { class: "card stack" },
-    copied?.changed.map((dataset) => notice("warning", `${dataset} ${CHANGED}`)),
-    h("div", { class: "fields" }, opening),
-    Object.values(panes),
-    h("label", {}, merge, " Merge the adapter into its base afterwards"),
-    failure,
-    h("div", { class: "actions" }, send, status),
+    {},
+    start.changed?.map((dataset) => notice("warning", `${dataset} ${CHANGED}`)),
+    h(
+      "div",
+      { class: "views" },
+      draft.form.element,
+      h("div", { class: "card stack" }, text, draft.failure),
+    ),
+    h("div", { class: "submit" }, failure, h("div", { class: "actions" }, send, status)),
   );
-  const switcher = h("div", { class: "tabs", role: "group", "aria-label": "How to give the job" }, tabs);
-  fill(view, h("div", { class: "heading" }, h("h1", {}, "New job"), switcher), form);
+  const heading = h(
+    "div",
+    { class: "heading" },
+    h("h1", {}, "New job"),
+    button("Start over", startOver),
+  );
+  fill(view, heading, form);
 
-  async function open(tab) {
-    if (tab === "Form") await busy("Reading the recipe…", () => draft.readText());
-    for (const other of tabs) other.ariaPressed = other.textContent === tab;
-    for (const pane of Object.values(panes)) pane.hidden = pane.disabled = pane !== panes[tab];
+  function onchange(recipe) {
+    name.placeholder = defaultName(recipe);
+    parts.merge.hidden = merge.disabled = settingOf(recipe, "model.lora") === undefined;
+    preview.follow(recipe);
+    fill(failure);
+  }
+
+  // What was typed outlasts a reload or a visit to another view, until it is submitted.
+  const storageKey = `burnish-draft?${query}`;
+  const [untouched, stored] = [typed(), sessionStorage.getItem(storageKey)];
+  let isDiscarded = false;
+  if (stored) {
+    [draft.editor.value, name.value, merge.checked] = JSON.parse(stored);
+    draft.read().catch(() => {});
+  }
+  addEventListener("pagehide", store, { signal });
+  signal.addEventListener("abort", store);
+
+  function typed() {
+    return JSON.stringify([draft.editor.value, name.value, merge.checked]);
+  }
+
+  function store() {
+    if (isDiscarded || typed() === untouched) sessionStorage.removeItem(storageKey);
+    else sessionStorage.setItem(storageKey, typed());
+  }
+
+  function startOver() {
+    isDiscarded = true;
+    dispatchEvent(new HashChangeEvent("hashchange"));
   }
 
   /** One thing happens at a time, so a job never goes without an upload that was chosen for it. */
-  async function busy(text, work) {
-    const controls = [send, ...tabs, ...Object.values(files)];
+  async function busy(doing, work) {
     const lock = (isLocked) => {
-      for (const control of controls) control.disabled = isLocked;
-      draft.editor.readOnly = isLocked;
-      fill(status, isLocked && text);
+      for (const control of [send, ...Object.values(files)]) control.disabled = isLocked;
+      fill(status, isLocked && doing);
     };
     lock(true);
     return work().finally(() => lock(false));
   }
 
+  async function use(key, file) {
+    await draft.read(); // Nothing is uploaded for a recipe that cannot take it.
+    const stored = await upload(file, offer);
+    const choice = [sourceOf(stored), stored.dataset];
+    offer.data.push(choice);
+    // The names of the columns are kept, since they were chosen for this data's form.
+    const columns = settingOf(await draft.read(), `${key}.columns`);
+    await draft.set(key, columns ? { path: choice[0], columns } : choice[0]);
+    const discard = button(
+      "Delete the upload",
+      reporting(failure, async () => {
+        await call(`api/v1/datasets/${stored.dataset}`, { method: "DELETE" });
+        offer.data.splice(offer.data.indexOf(choice), 1);
+        line.remove();
+        for (const role of Object.keys(files)) {
+          const source = settingOf(await draft.read(), role);
+          await draft.set(role, (source?.path ?? source) === choice[0] ? undefined : source);
+        }
+      }),
+    );
+    const line = h(
+      "div",
+      { class: "actions" },
+      `Uploaded ${file.name} as ${stored.dataset}.`,
+      discard,
+    );
+    uploads.append(line);
+  }
+
+  const refusal = uploads.appendChild(h("div", { role: "alert" }));
   for (const [key, input] of Object.entries(files)) {
-    input.onchange = reporting(failure, async () => {
+    input.onchange = reporting(refusal, async () => {
       const [file] = input.files;
-      if (!file) return;
-      const dataset = await busy("Uploading…", async () => {
-        await draft.readText();
-        return draft.use(key, await upload(file, registry));
-      }).finally(() => (input.value = ""));
-      fill(status, `Uploaded ${file.name} as ${dataset}, which is now the recipe's ${key}.`);
+      if (file) await busy("Uploading…", () => use(key, file)).finally(() => (input.value = ""));
     });
   }
   form.onsubmit = reporting(failure, async (event) => {
     event.preventDefault();
     await busy("Checking the recipe and the data…", async () => {
-      const json = { recipe: await draft.sent(), name: name.value || undefined, merge: merge.checked };
-      const job = await call("api/v1/jobs", { json });
+      const recipe = await draft.read();
+      const json = {
+        recipe,
+        name: name.value || name.placeholder,
+        merge: merge.checked && !merge.disabled,
+      };
+      const job = await call("api/v1/jobs", { json }).catch(watchForReturn);
+      isDiscarded = true;
+      store();
       if (!signal.aborted) location.hash = `#/jobs/${job.id}`;
     });
   });
-  await open(copied ? "Recipe" : "Form");
-}
 
-/** It holds the recipe, and keeps the form and the text showing it. */
-class Draft {
-  #recipe;
-  #text;
-  #heldOut = Promise.resolve();
-  editor = h("textarea", { name: "recipe", rows: 18, spellcheck: "false", required: true });
-
-  constructor(registry, recipe) {
-    this.registry = registry;
-    this.form = new Form(registry, (key, value) => this.#set(key, value));
-    this.#show(recipe);
-  }
-
-  /** Take in what was typed. Its comments and layout stay until a setting is changed elsewhere. */
-  async readText() {
-    const text = this.editor.value;
-    if (text !== this.#text) this.#show(await call("page/recipes/parse", { json: { text } }), text);
-  }
-
-  /** The names of the columns are kept, since they were chosen for this data's form. */
-  use(key, dataset) {
-    this.registry.datasets.push(dataset);
-    const columns = settingOf(this.#recipe, `${key}.columns`);
-    this.#set(key, columns ? { path: dataset, columns } : dataset);
-    return dataset;
-  }
-
-  async sent() {
-    await this.#heldOut;
-    return this.editor.value === this.#text ? this.#recipe : this.editor.value;
-  }
-
-  #set(key, value) {
-    this.#show(changed(this.registry, this.#recipe, key, value));
-    if (key !== "data.eval" || typeof value !== "string") return;
-    this.#heldOut = heldOutPartOf(value).then((part) => {
-      const isStill = settingOf(this.#recipe, key) === value && this.editor.value === this.#text;
-      if (isStill && value !== settingOf(this.#recipe, "data.train")) {
-        this.#show(changed(this.registry, this.#recipe, key, part));
-      }
-    });
-  }
-
-  #show(recipe, text = yaml(recipe)) {
-    [this.#recipe, this.#text, this.editor.value] = [recipe, text, text];
-    this.form.show(recipe);
+  /** A submission is not sent again by itself, since the first may have arrived. */
+  function watchForReturn(error) {
+    const advice = notice(
+      "warning",
+      "The server is back. Unless the job is in the list, submit it again.",
+    );
+    if (error.status === 0)
+      outlasting(signal, () => call("api/v1/registry")).then(
+        () => fill(failure, advice),
+        () => {},
+      );
+    throw error;
   }
 }
 
-const namesIn = ({ models, datasets, rewards }) =>
-  Object.entries({ Models: models, Data: datasets, Rewards: rewards })
-    .map(([kind, names]) => `${kind}: ${names.slice(0, 12).join(", ")}${names[12] ? ", …" : "."}`)
-    .join(" ");
+/** The address may name a job to copy, a model to train further, or data to train on. */
+async function load(query, signal) {
+  const [registry, jobs, data] = await Promise.all([
+    call("api/v1/registry", { signal }),
+    finishedJobs(query.get("model"), signal),
+    dataChoices(signal),
+  ]);
+  const results = jobChoices(jobs).map(([id, label]) => [id, `the result of ${label}`]);
+  const offer = {
+    ...registry,
+    data,
+    models: [...registry.models.map((name) => [name, name]), ...results],
+  };
+  if (query.has("from")) {
+    const copy = `page/jobs/${encodeURIComponent(query.get("from"))}/copy`;
+    return { offer, start: await call(copy, { signal }) };
+  }
+  const base = jobs.find((job) => job.id === query.get("model"));
+  const method = base?.recipe.method.name ?? Object.keys(registry.methods)[0];
+  const recipe = newRecipe(base?.id ?? registry.models[0], method);
+  return {
+    offer,
+    start: { recipe: withSetting(recipe, "data.train", query.get("data") ?? undefined) },
+  };
+}
+
+function defaultName(recipe) {
+  const [source] = [settingOf(recipe, "data.train")].flat();
+  const [first, second] = textOf(source?.path ?? source).split("/");
+  const method = textOf(settingOf(recipe, "method.name"));
+  return (first ? `${method} on ${second ?? first}` : method).slice(0, 255);
+}

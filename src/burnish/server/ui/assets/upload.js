@@ -3,20 +3,32 @@
 import { call } from "./api.js";
 import { number } from "./format.js";
 
+export const FILE_KINDS = "JSON lines, JSON, CSV, TSV or Parquet.";
+const SUFFIX = /\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$/i;
+
+/** Return the dataset as the list of datasets has it. */
 export async function upload(file, { limits }) {
+  const suffix = file.name.match(SUFFIX)?.[0];
+  const refuse = (reason) => new Error(`${file.name} was not uploaded, since ${reason}`);
+  if (!suffix) throw refuse(`its format cannot be read. Save it as ${FILE_KINDS}`);
+  if (!file.size) throw refuse("it is empty.");
   if (file.size > limits.max_upload) {
-    throw new Error(`${file.name} is larger than the limit of ${number(limits.max_upload)} bytes.`);
+    throw refuse(`it is larger than the limit of ${number(limits.max_upload)} bytes.`);
   }
-  const [stem, ...suffixes] = file.name.replace(/[^\w.-]+/g, "-").split(".");
-  const dataset = await reserve(stem.slice(0, 60).replace(/^[-_]+|[-_]+$/g, "") || "data");
-  const [address, path] = [`api/v1/datasets/${dataset}`, ["rows", ...suffixes].join(".")];
+  const plain = file.name
+    .slice(0, -suffix.length)
+    .replace(/[^\w.]+/g, "-")
+    .slice(0, 60);
+  const stem = plain.replace(/^[-_.]+|[-_.]+$/g, "") || "data";
+  const dataset = await reserve(stem.replace(/[-.]+/g, "-"));
+  const [address, path] = [`api/v1/datasets/${dataset}`, stem + suffix];
   try {
     await call(`${address}/files/${path}`, { method: "PUT", body: file });
   } catch (error) {
     await call(address, { method: "DELETE" }).catch(() => {}); // The first error is the one to show.
     throw error;
   }
-  return dataset;
+  return { dataset, only_file: path };
 }
 
 /** Only the server can tell that a name is free, since someone else may take it at any moment. */
@@ -32,12 +44,4 @@ async function reserve(stem) {
       if (error.status !== 409) throw error;
     }
   }
-}
-
-/** An upload of one file is held out as that file, even if its name speaks of training. */
-export async function heldOutPartOf(dataset) {
-  if (dataset.split("/").length !== 2) return dataset;
-  const { files } = await call(`api/v1/datasets/${dataset}`).catch(() => ({ files: {} }));
-  const [file, ...others] = Object.keys(files);
-  return file && !others.length ? `${dataset}/${file}` : dataset;
 }
