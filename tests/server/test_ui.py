@@ -557,7 +557,7 @@ def metrics_of(server, job):
 
 def assert_shows(estimate, line, name):
     expect(estimate).to_have_count(1)
-    value, low, high = (float(n) for n in estimate.inner_text().replace("to", "").split())
+    value, low, high = map(float, re.findall(r"-?[\d.]+", estimate.inner_text()))
     expected = [line[name + end] for end in ("", "_low", "_high")]
     assert [value, low, high] == pytest.approx(expected, rel=1e-3)
 
@@ -626,6 +626,7 @@ def test_the_preview_marks_the_reply_and_makes_no_job(tmp_path, model_folder, br
         columns = {"name": "de.csv", "buffer": b"frage,antwort\nwer?,ich\nwo?,hier\n"}
         upload(page, csv_file("", "") | columns)
         expect(preview(page).locator(".error")).to_contain_text("de.csv, line 2: its columns")
+        expect(preview(page).locator(".error")).to_be_in_viewport()
         field(page, "Share to hold out").fill("0")
         field(page, "Column with the prompt").fill("frage")
         field(page, "Column with the answer").fill("antwort")

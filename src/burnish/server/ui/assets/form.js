@@ -51,12 +51,12 @@ export class Form {
           parts.trainFile,
           field("Held-out data", choice("data.eval"), "It is scored, and never trained on."),
           parts.evalFile,
-          Object.keys(COLUMNS).map(column),
           field(
             "Share to hold out",
             text("data.eval_ratio", "none"),
             "0.1 is a tenth of the rows.",
           ),
+          Object.keys(COLUMNS).map(column),
         ],
         parts.data,
       ),

@@ -1,9 +1,10 @@
 // The list of jobs, newest first.
 
 import { call, isOver, poll } from "./api.js";
+import { labelsOf } from "./catalog.js";
 import { MAX_COMPARED } from "./compare.js";
 import { badge, empty, fill, h, update } from "./dom.js";
-import { count, moment, number, titleOf } from "./format.js";
+import { count, moment, number } from "./format.js";
 import { estimate, nameOf, summaryOf } from "./scores.js";
 import { Table } from "./table.js";
 
@@ -53,9 +54,8 @@ export async function showJobs(view, { query, signal }) {
   };
   await poll(signal, async () => {
     const { jobs, total } = await call(`api/v1/jobs?${wanted}`, { signal });
-    rows = await Promise.all(
-      jobs.map(async (job) => [job.id, cells(job, await summaryIfAny(job))]),
-    );
+    const [labels, summaries] = [labelsOf(jobs), await Promise.all(jobs.map(summaryIfAny))];
+    rows = jobs.map((job, n) => [job.id, cells(job, labels[n], summaries[n])]);
     table.show(rows);
     showTicks();
     update(footer, total ? pager(status, page, total) : nothing(status));
@@ -86,13 +86,13 @@ function comparison(showTicks) {
   ];
 }
 
-function cells(job, summary) {
+function cells(job, label, summary) {
   const box = h("input", {
     type: "checkbox",
     value: job.id,
-    "aria-label": `Compare ${titleOf(job)}`,
+    "aria-label": `Compare ${label}`,
   });
-  const link = h("a", { href: `#/jobs/${job.id}`, class: "name" }, titleOf(job));
+  const link = h("a", { href: `#/jobs/${job.id}`, class: "name" }, label);
   const what = h(
     "small",
     { class: "name" },
@@ -106,14 +106,18 @@ function cells(job, summary) {
       warnings > 0 && h("small", { class: "caution" }, ` ${count(warnings, "warning")}`),
     ],
     progress(job),
-    headline(summary),
+    summary ? headline(job, summary) : "–",
     [moment(job.created_at), job.owner && h("small", {}, ` by ${job.owner}`)],
   ];
 }
 
-function headline(summary) {
-  const score = summary?.scores.find(({ after }) => after);
-  return score ? [`${nameOf(score)} `, estimate(score, "after")] : "–";
+function headline({ latest }, { scores }) {
+  const score = scores.find(({ after }) => after);
+  if (score) return [`${nameOf(score)} `, estimate(score, "after")];
+  const metric = ["reward", "loss"].find((name) => name in latest);
+  // After a skipped step, the latest values are those of an earlier one.
+  const value = latest.skipped ? "not finite" : number(latest[metric]);
+  return metric ? h("small", {}, `none; training ${metric} ${value}`) : "–";
 }
 
 export function progress({ step, steps }) {

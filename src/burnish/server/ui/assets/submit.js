@@ -129,10 +129,13 @@ export async function showForm(view, { query, signal }) {
 
   const refusal = uploads.appendChild(h("div", { role: "alert" }));
   for (const [key, input] of Object.entries(files)) {
-    input.onchange = reporting(refusal, async () => {
-      const [file] = input.files;
-      if (file) await busy("Uploading…", () => use(key, file)).finally(() => (input.value = ""));
-    });
+    const take = reporting(refusal, () => busy("Uploading…", () => use(key, input.files[0])));
+    input.onchange = async () => {
+      if (!input.files.length) return;
+      await take();
+      input.value = "";
+      uploads.scrollIntoView({ block: "center" }); // The verdict would be below the screen's edge.
+    };
   }
   form.onsubmit = reporting(failure, async (event) => {
     event.preventDefault();
