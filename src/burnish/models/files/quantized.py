@@ -15,7 +15,9 @@ from burnish.models.moe.packed import Mxfp4Weights
 from burnish.models.nf4 import import_bitsandbytes
 from burnish.utils.errors import InputError, require_extra
 
-StoredFormat = Literal["mxfp4", "bitsandbytes 4-bit", "bitsandbytes 8-bit", "fp8", "torchao"]
+StoredFormat = Literal[
+    "mxfp4", "bitsandbytes 4-bit", "bitsandbytes 8-bit", "fp8", "torchao", "int4"
+]
 TensorReader = Callable[[], Tensor]
 
 QUANT_STATE = ".quant_state.bitsandbytes__"
@@ -37,8 +39,8 @@ def pop_stored_format(config: Any, name: str) -> StoredFormat | None:
         kind = [settings.get(key) for key in ("quant_method", "format", "quant_algo")]
         raise InputError(
             f"model.name: {name} is quantized with {' '.join(map(str, filter(None, kind)))}, "
-            "which Burnish does not read. It reads bitsandbytes, FP8, torchao and gpt-oss's MXFP4. "
-            "Use one of those, or the unquantized weights."
+            "which Burnish does not read. It reads bitsandbytes, FP8, torchao, symmetric int4 of "
+            "compressed-tensors and gpt-oss's MXFP4. Use one of those, or the unquantized weights."
         )
     if found == "torchao":
         require_extra("torchao", "quantize", "model.name")
@@ -63,7 +65,19 @@ def _format(settings: Mapping[str, Any], model_type: str) -> StoredFormat | None
             return "fp8"
         case {"quant_method": "compressed-tensors", "format": "float-quantized"}:
             return None if settings.get("transform_config") else "fp8"  # It would rotate inputs.
+        case {"quant_method": "compressed-tensors", "format": "pack-quantized"}:
+            schemes = [*(settings.get("config_groups") or {}).values()]
+            is_plain = schemes and all(map(_is_plain_int4, schemes))
+            return "int4" if is_plain and not settings.get("transform_config") else None
     return None
+
+
+def _is_plain_int4(scheme: Mapping[str, Any]) -> bool:
+    weights = scheme.get("weights") or {}
+    match weights:
+        case {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}:
+            return weights.get("actorder") in (None, "weight", "static")  # Groups are contiguous.
+    return False
 
 
 @dataclass(frozen=True)
@@ -132,6 +146,10 @@ def with_decoding(
             key.endswith("_blocks") and f"{(name := key.removesuffix('_blocks'))}_scales" in stored
         ):
             readers[name] = StoredMxfp4(readers.pop(key), readers.pop(f"{name}_scales"))
+        elif key.endswith(".weight_packed"):
+            name = key.removesuffix("_packed")
+            readers[name] = partial(_decode_int4, readers.pop(key), readers.pop(f"{name}_scale"))
+            readers.pop(f"{name}_shape", None)
         elif key.endswith("._weight_qdata"):
             prefix, name = key.removesuffix("qdata"), key.removesuffix("_weight_qdata") + "weight"
             if (description := metadata_of(name)) is None:
@@ -150,6 +168,13 @@ def with_decoding(
 
 def _decode_int8(codes: TensorReader, row_maxima: TensorReader) -> Tensor:
     return codes().float() * (row_maxima().float()[:, None] / 127)
+
+
+def _decode_int4(codes: TensorReader, scales: TensorReader) -> Tensor:
+    """A byte holds two values, the first in its low half, each offset by 8."""
+    pairs, factors = codes().view(torch.uint8), scales().float()
+    values = torch.stack([pairs & 15, pairs >> 4], -1).view(*factors.shape, -1).float()
+    return values.sub_(8).mul_(factors[..., None]).flatten(1)
 
 
 def _decode_fp8(
