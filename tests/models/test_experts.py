@@ -15,7 +15,7 @@ from burnish.batch import build_batch
 from burnish.models import choose_hardware, load_frozen, open_trained
 from burnish.models.matmul import Matmul
 from burnish.models.moe.packed import Mxfp4Weights
-from burnish.runs.export import expert_shards
+from burnish.runs.export import shards
 from tests.helpers import reference, texts, tiny
 from tests.helpers.adapter_checks import (
     EPISODES,
@@ -92,7 +92,7 @@ def test_all_weights_of_a_dequantized_model_learn_with_its_sinks(model_folder, n
 def test_every_expert_learns_and_keeps_its_adapter_through_saving_and_merging(
     offline, model_folder, kind, monkeypatch
 ):
-    monkeypatch.setattr(expert_shards, "_SHARD_BYTES", 10**5)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 10**5)
     folder = burnish.train(offline("sft", kind), [*LORA, "train.steps=1"]).model
     policy, base = load_frozen(open_trained("run"), "cpu"), hf_model(model_folder(kind))
     assert_same_logprobs(

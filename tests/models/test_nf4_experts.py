@@ -19,7 +19,7 @@ from burnish.models import choose_hardware, load_frozen, nf4, open_model, open_t
 from burnish.models.memory import MemoryEstimate, Workload, peak_bytes
 from burnish.models.moe.packed import Mxfp4Weights, Nf4Weights, PackedWeights
 from burnish.models.shape import measure_shape
-from burnish.runs.export import expert_shards
+from burnish.runs.export import shards
 from burnish.sampling import LocalEngine, Request, SamplingParams
 from tests.helpers import reference, tiny, vision
 from tests.helpers.adapter_checks import (
@@ -156,9 +156,8 @@ def test_a_merge_expands_a_layer_at_a_time_and_keeps_the_stored_names(
     has_tower = kind in vision.RECENT
     base = vision.model_folder(kind, tmp_path_factory) if has_tower else model_folder(kind)
     burnish.train(offline(), [*LORA, f"model.name={base}", "model.quantization=nf4"])
-    monkeypatch.setattr(expert_shards, "_SHARD_BYTES", 10**5)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 10**5)
     monkeypatch.setattr("burnish.models.load.unpack_nf4_experts", pytest.fail)
-    monkeypatch.setattr("burnish.runs.export.convert._reload", pytest.fail)
     assert burnish.export("run", "out", merge=True).logit_error < 1e-4
     index = json.loads(Path("out/model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == weights(base).keys()

@@ -153,6 +153,8 @@ def test_experts_that_bitsandbytes_stored_one_by_one_stay_packed(model_folder, t
     ("kind", "bits"), [("llama", "int8"), ("qwen3_moe", "int4"), ("qwen3_5", "int8")]
 )
 def test_a_quantized_export_is_read_as_transformers_reads_it(model_folder, tmp_path, kind, bits):
+    if bits == "int4":
+        pytest.importorskip("compressed_tensors")
     burnish.export(model_folder(kind), tmp_path / "out", quantize=bits)
     auto = "AutoModelForImageTextToText" if kind == "qwen3_5" else "AutoModelForCausalLM"
     plain = getattr(transformers, auto).from_pretrained(tmp_path / "out", use_kernels=False)

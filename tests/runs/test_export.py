@@ -6,12 +6,14 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import burnish
 from burnish import InputError
 from burnish.batch import build_batch
 from burnish.models import load_frozen, nf4, open_trained
-from burnish.runs.export import convert
+from burnish.runs.export import shards
+from burnish.runs.export.lazy_weight import LazyWeight
 from tests.helpers import reference, tiny
 from tests.helpers.training import command, outcome
 
@@ -86,13 +88,54 @@ def test_a_bf16_run_exports_exactly_in_half_the_size(offline):
     }
 
 
-@pytest.mark.parametrize(("kind", "levels"), [("int8", 256), ("int4", 16)])
-def test_quantized_exports_reload(offline, kind, levels):
+def test_an_int8_export_reloads(offline, monkeypatch):
     burnish.train(offline(), LORA)
-    assert 0 < burnish.export("run", "out", quantize=kind).logit_error < 8 / levels
-    weight = tiny.plain("out").model.layers[0].mlp.up_proj.weight
-    assert levels // 2 < len(weight.qdata.unique()) <= levels
-    assert gap("out") < 50 / levels
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 3 * 10**4)
+    assert 0 < burnish.export("run", "out", quantize="int8").logit_error < 0.03
+    assert 128 < len(tiny.plain("out").model.layers[0].mlp.up_proj.weight.qdata.unique()) <= 256
+    assert gap("out") < 0.2
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_an_int4_export_is_a_quarter_of_the_size(tmp_path, kind):
+    wide = {"hidden_size": 256, "intermediate_size": 512, "initializer_range": 0.02}
+    wide |= {"moe_intermediate_size": 256} if kind == "qwen3_moe" else {}
+    base = tiny.save_model(tmp_path / "base", kind, **wide)
+    half = burnish.export(base, tmp_path / "half", dtype="bf16").folder
+    result = burnish.export(half, tmp_path / "int4", quantize="int4")
+    sizes = [(folder / "model.safetensors").stat().st_size for folder in (result.folder, half)]
+    assert 0 < result.logit_error < 0.25 and sizes[0] / sizes[1] < 0.31
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_transformers_reads_an_int4_export_as_burnish_does(offline, kind):
+    pytest.importorskip("compressed_tensors")
+    burnish.train(offline("sft", kind), LORA)
+    burnish.export("run", "out", quantize="int4")
+    assert gap("out", run="out") < 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, {"merge": True}, {"quantize": "int4"}], ids=str)
+def test_the_weights_of_one_layer_are_in_memory_at_a_time(offline, tmp_path, monkeypatch, options):
+    base = tiny.save_model(tmp_path / "deep", num_hidden_layers=8)
+    burnish.train(offline(), [*LORA, f"model.name={base}", "train.steps=1"])
+    storages, counts, value = [], [], LazyWeight.value
+
+    def counted(weight):
+        storages.append(StorageWeakRef((values := value(weight)).untyped_storage()))
+        counts.append(len({storage.cdata for storage in storages if not storage.expired()}))
+        return values
+
+    monkeypatch.setattr(LazyWeight, "value", counted)
+    burnish.export("run", "out", **options)
+    assert len(counts) > 8 * 7 and max(counts) <= 7 + 3  # A layer has seven matrices.
+
+
+def test_a_head_that_is_stored_apart_from_its_tied_embedding_is_kept(tmp_path):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=False)
+    config = Path(base, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert gap(burnish.export(base, tmp_path / "out").folder, run=base) < 1e-4
 
 
 def test_rounding_that_swamps_the_tuning_is_reported(offline, caplog):
@@ -103,7 +146,7 @@ def test_rounding_that_swamps_the_tuning_is_reported(offline, caplog):
 
 def test_an_export_that_fails_its_check_is_not_kept(offline, monkeypatch):
     burnish.train(offline(), LORA)
-    monkeypatch.setattr(convert, "to_stock_model", lambda adapted: adapted.unload())
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda layer: None)
     with pytest.raises(burnish.BurnishError, match="more than its rounding can explain"):
         burnish.export("run", "out", merge=True)
     assert not list(Path().glob("*out"))

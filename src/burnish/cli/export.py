@@ -14,11 +14,19 @@ def export(
     to: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     merge: Annotated[bool, typer.Option("--merge", help="Add the adapter into its base.")] = False,
     quantize: Annotated[
-        str | None, typer.Option(metavar="int8|int4", help="Merge, and quantize with torchao.")
+        str | None, typer.Option(metavar="int8|int4", help="Merge, and quantize the weights.")
     ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(metavar="fp32|bf16|fp16", help="Default: the smallest that loses nothing."),
+    ] = None,
+    gguf: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="Merge, and write GGUF for llama.cpp and Ollama: f16, bf16, q8_0 or q4_0, or with "
+            "llama-quantize a K-quant such as q4_k_m.",
+        ),
     ] = None,
     push: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="Also upload to this Hub repository.")

@@ -1,8 +1,6 @@
 """Load a model one weight at a time, so that quantized weights are never all expanded at once."""
 
-import operator
 from contextlib import suppress
-from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from burnish.models import nf4
 from burnish.models.files.quantized import Stored4bit, StoredMxfp4, TensorReader
 from burnish.models.files.readers import stored_readers
 from burnish.models.fp32_weights import stays_in_fp32
-from burnish.models.moe.expert_weights import STORAGE_SUFFIX, DiskWeights, is_experts
+from burnish.models.moe.expert_weights import STORAGE_SUFFIX, is_experts
 from burnish.models.moe.packed import Nf4Weights
 from burnish.models.nf4_targets import nf4_weights
 from burnish.models.spec import ModelSpec
@@ -31,30 +29,25 @@ def load_lazily(
             trust_remote_code=source.settings.trust_remote_code,
         )
     readers, _ = stored_readers(source.base, model)
-    quantization, missing = source.settings.quantization, _load_buffers(model, readers)
+    quantization, missing = source.settings.quantization, load_buffers(model, readers)
     in_nf4 = nf4_weights(model, source) if quantization == "nf4" else set()
-    holds_experts = quantization == "mxfp4" or source.experts_on_disk
-    read_for_layer = lru_cache(maxsize=2)(operator.call)  # A layer's two projections take turns.
     for name, shape in [(name, parameter.shape) for name, parameter in model.named_parameters()]:
         path, _, leaf = name.rpartition(".")
         module, read = model.get_submodule(path), readers.get(name)
         weight: Any
-        storage: Any
-        if is_experts(module) and len(shape) == 3 and (name in in_nf4 or holds_experts):
+        if is_experts(module) and len(shape) == 3 and (name in in_nf4 or quantization == "mxfp4"):
             as_rows = (shape[0], shape[2], shape[1]) if module.is_transposed else shape
             if name in in_nf4:
-                storage = _quantized(_values(name, read, shape), module.is_transposed, device)
-            elif isinstance(read, StoredMxfp4):
-                storage = _packed(read, as_rows)
+                storage = _quantized(stored_values(name, read, shape), module.is_transposed, device)
             else:
-                storage = read and DiskWeights(partial(read_for_layer, read), module.is_transposed)
+                storage = _packed(read, as_rows) if isinstance(read, StoredMxfp4) else None
             setattr(module, leaf + STORAGE_SUFFIX, storage)
             # PEFT needs the shape, which this has without the memory.
             weight = storage and torch.zeros((), dtype=dtype).expand(shape)
         elif name in in_nf4 and isinstance(read, Stored4bit):
             weight = read.packed(dtype, device)
             weight = weight if weight.quant_state.shape == shape else None
-        elif (weight := _values(name, read, shape)) is not None:
+        elif (weight := stored_values(name, read, shape)) is not None:
             weight = weight.to(torch.float32 if stays_in_fp32(model, name) else dtype)
         if weight is None:
             missing.add(name)
@@ -70,7 +63,7 @@ def load_lazily(
     return model.eval(), missing
 
 
-def _load_buffers(model: Any, readers: dict[str, TensorReader]) -> set[str]:
+def load_buffers(model: Any, readers: dict[str, TensorReader]) -> set[str]:
     """Compute those that are not stored, such as RoPE's frequencies, and name any missing ones."""
     buffers, stored = dict(model.named_buffers(remove_duplicate=False)), model.state_dict()
 
@@ -91,7 +84,7 @@ def _load_buffers(model: Any, readers: dict[str, TensorReader]) -> set[str]:
     return missing
 
 
-def _values(name: str, read: TensorReader | None, shape: torch.Size) -> Tensor | None:
+def stored_values(name: str, read: TensorReader | None, shape: torch.Size) -> Tensor | None:
     """Return a weight, or None if it is missing or has another shape."""
     if read is None:
         return None

@@ -121,7 +121,7 @@ def load_fp32(source: ModelSpec) -> Any:
             nf4.unpack(model)
         if source.adapter:
             model = load_adapter(model, source.adapter, None)
-    if source.settings.quantization != "none" or source.experts_on_disk:
+    if source.settings.quantization != "none":
         patch_experts(model, choose_hardware("cpu", "fp32").matmul)
     for parameter in model.parameters():
         parameter.data = parameter.data.float()
@@ -238,7 +238,7 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
     stored = (source.base.rounding or dtype) if packed else dtype
     meta = meta_model(source) if packed else None
     packs_experts = packed and source.nf4_experts and expert_weights(meta)
-    if source.stored_format or source.experts_on_disk or packs_experts:
+    if source.stored_format or packs_experts:
         model, missing = load_lazily(source, config, stored, device)
     else:
         extra = (
@@ -262,7 +262,7 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
         missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     _round_as_trained(model, source.base)
     if has_tower(config) and (source.adapter or not settings.lora):
-        model.unloaded_weights = _unloaded_weights(model, source)
+        model.unloaded_weights = unloaded_weights(model, source)
     check_unchanged(source.base.stamps)
     if missing and source.tower_spec:
         missing -= _restore_tower(model, _load_hf_model(source.tower_spec, dtype, device))
@@ -292,7 +292,7 @@ def _round_as_trained(model: Any, base: Location) -> None:
             parameter.data = parameter.data.to(base.rounding).to(parameter.dtype)
 
 
-def _unloaded_weights(model: Any, source: ModelSpec) -> dict[str, Tensor]:
+def unloaded_weights(model: Any, source: ModelSpec) -> dict[str, Tensor]:
     """Read what transformers passes over but servers use, such as Qwen3.5's draft head."""
     lists = (getattr(m, "_keys_to_ignore_on_load_unexpected", None) for m in model.modules())
     patterns = {pattern for keys in lists for pattern in keys or ()}

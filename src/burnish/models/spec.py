@@ -62,7 +62,6 @@ class ModelSpec:
     trained_dtype: torch.dtype
     stored_format: StoredFormat | None  # Its files are quantized in this way.
     nf4_experts: bool = True  # If false, NF4 holds only linear layers, as a stored run's may.
-    experts_on_disk: bool = False  # They are read for each use, as those of an export must be.
     text_only: bool = False  # It is trained on no images, so a vision tower has nothing to learn.
     unserved: tuple[str, ...] = ()  # all-linear leaves out these layers, for a server's sake.
     final_token: int | None = None  # It learns to write this after a chat's last end of turn.

@@ -1,6 +1,5 @@
 """Recognize experts, and reach their frozen weights wherever those are held."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,20 +47,5 @@ class DenseWeights:
         return self.parameter.mT if self._is_transposed else self.parameter
 
 
-class DiskWeights(nn.Module):
-    """Weights that stay in their files until they are used, since they do not all fit."""
-
-    def __init__(self, read: Callable[[], Tensor], is_transposed: bool) -> None:
-        super().__init__()
-        self._read, self._is_transposed = read, is_transposed
-
-    def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        matrix = self._read()[expert].to(dtype, copy=True)
-        return matrix.T if self._is_transposed else matrix
-
-
-ExpertWeights = PackedWeights | DenseWeights | DiskWeights
-"""Each has `matrix`, which returns one expert's weight as [outputs, inputs].
-
-Those in memory also have `stack`, which returns them all.
-"""
+ExpertWeights = PackedWeights | DenseWeights
+"""Each has `matrix`, which returns one expert's weight as [outputs, inputs], and `stack`."""

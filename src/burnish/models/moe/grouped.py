@@ -18,7 +18,7 @@ from burnish.models.fused.fusion import Fusion
 from burnish.models.fused.layers import Forward
 from burnish.models.hardware import Hardware
 from burnish.models.moe.dispatch import ExpertProjection, unwrap_experts
-from burnish.models.moe.expert_weights import DenseWeights, DiskWeights, activate, normalize
+from burnish.models.moe.expert_weights import DenseWeights, activate, normalize
 from burnish.models.moe.packed import Mxfp4Weights, Nf4Weights, PackedWeights
 
 _ALIGNMENT = 8  # The kernel needs rows of whole 16 bytes.
@@ -36,9 +36,7 @@ class GroupedExperts:
 
     def forward_for(self, module: Any) -> Forward | None:
         experts, projections = unwrap_experts(module)
-        if not projections or any(
-            isinstance(p.matrices, DiskWeights) for p in projections.values()
-        ):
+        if not projections:
             return None
         gate_up, down = projections.values()
         return partial(self._forward, experts, gate_up, down)
@@ -139,7 +137,6 @@ class _Groups:
 
 def _project(projection: ExpertProjection, groups: _Groups, x: Tensor) -> Tensor:
     matrices = projection.matrices
-    assert not isinstance(matrices, DiskWeights)
     if isinstance(matrices, DenseWeights) and matrices.parameter.requires_grad:
         y = groups.linear(x, matrices.stack(x.dtype))
     else:

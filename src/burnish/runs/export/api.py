@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from burnish.runs.export.gguf import llama_cpp
 from burnish.storage.atomic import atomic_write, atomic_write_json
 from burnish.storage.hub import require_private_repo
 from burnish.storage.run_dir import check_starting_point
@@ -24,8 +25,8 @@ FORMAT_VERSION = 1
 _RECORD = "export.json"
 _ADAPTER_CONFIG, _BASE = "adapter_config.json", "base_model_name_or_path"
 # Left in a repository, an earlier export's files could be loaded in place of the new ones.
-_STALE_WEIGHTS = ["*.safetensors", "*.safetensors.index.json", "base_model.json"]
-_STALE_SETTINGS = ["*config.json", "chat_template.jinja", "prompting.json"]
+_STALE_WEIGHTS = ["*.safetensors", "*.safetensors.index.json", "base_model.json", "*.gguf"]
+_STALE_SETTINGS = ["*config.json", "chat_template.jinja", "prompting.json", "Modelfile"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def export(
     merge: bool = False,
     quantize: str | None = None,
     dtype: str | None = None,
+    gguf: str | None = None,
     push: str | None = None,
     public: bool = False,
     trust_remote_code: bool = False,
@@ -59,26 +61,35 @@ def export(
     """Write a run, a checkpoint or a model folder to `to`, with a model card.
 
     `merge` adds an adapter into its base. `quantize` is int8 or int4, and merges too. `dtype` is
-    fp32, bf16 or fp16. `push` names a Hub repository, which is created private unless `public`.
+    fp32, bf16 or fp16. `gguf` is a type of GGUF file, such as q8_0, to write in place of those.
+    `push` names a Hub repository, which is created private unless `public`.
     """
     origin, folder = Path(run).expanduser(), Path(to).expanduser()
     _check_choice("quantize", quantize, ("int8", "int4"))
     _check_choice("dtype", dtype, ("fp32", "bf16", "fp16"))
-    if quantize:
+    if quantize == "int8":
         require_extra("torchao", "quantize", "quantize")
+    if gguf is not None:
+        gguf = gguf.lower()
+        _check_choice("gguf", gguf, llama_cpp.OWN_TYPES + llama_cpp.K_QUANTS)
+        if other := "quantize" if quantize else "dtype" if dtype else None:
+            raise InputError(f"{other}: the GGUF type sets the number format. Leave this out.")
+        require_extra("gguf", "gguf", "gguf")
+        llama_cpp.require_quantizer(gguf)
     _check_folders(origin, folder)
     if public and not push:
         raise InputError("public: this applies to a Hub repository; name one with push.")
     with ConsoleLogHandler():
         with fast_imports():
-            from burnish.runs.export.convert import convert
+            from burnish.runs.export.convert import Form, convert
             from burnish.runs.export.model_card import write_model_card
 
         folder.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder.resolve()) as partial:
             partial.mkdir()
-            info = convert(origin, partial, merge, quantize, dtype, trust_remote_code)
-            write_model_card(partial, origin, info, push or folder.resolve().name)
+            name, form = push or folder.resolve().name, Form(merge, quantize, dtype, gguf)
+            info = convert(origin, partial, form, name, trust_remote_code)
+            write_model_card(partial, origin, info, name, is_pushed=bool(push))
             record = {"format_version": FORMAT_VERSION, **asdict(info)}
             atomic_write_json(partial / _RECORD, record)
         url = _push(folder, push, public) if push else None

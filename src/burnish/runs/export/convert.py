@@ -3,31 +3,30 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TorchAoConfig
 
 from burnish.config.model import ModelConfig
 from burnish.models import ModelSpec, open_model, open_trained
 from burnish.models.files.bases import keep_copy
-from burnish.models.files.location import BASE_FILE, report_load_errors, stored_dtype
+from burnish.models.files.fingerprints import check_unchanged
+from burnish.models.files.location import BASE_FILE, stored_dtype
 from burnish.models.hf_config import context_length, load_config
-from burnish.models.load import load_fp32, to_stock_model
-from burnish.models.moe.packed import PackedWeights
-from burnish.models.runtime import (
-    release_memory,
-    without_progress_bars,
-    without_transformers_warnings,
-)
-from burnish.models.save import save_adapter, save_full_model, save_metadata
+from burnish.models.load import unloaded_weights
+from burnish.models.runtime import without_progress_bars, without_transformers_warnings
+from burnish.models.save import save_adapter, save_metadata
 from burnish.models.vision.encoder import to_model_device
 from burnish.models.vision.processor import probe_picture
 from burnish.models.vision.tower import has_tower
-from burnish.runs.export.expert_shards import write_expanded
+from burnish.runs.export.formats import FORMATS
+from burnish.runs.export.gguf.families import ARCHITECTURES
+from burnish.runs.export.serving import vllm_options
+from burnish.runs.export.shards import by_layer, write_shards
+from burnish.runs.export.weights import load_from_disk, merge_lazily
 from burnish.storage.summary import find_run
 from burnish.utils.errors import BurnishError, InputError
 
@@ -36,7 +35,7 @@ log = logging.getLogger(__name__)
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The most that each kind of rounding can explain. A wrong or missing weight gives about 1.
 _TOLERANCES = {"exact": 1e-3, "half": 0.1, "int8": 0.25, "int4": 0.8}
-_INT4_GROUP = 32
+_GGUF_ROUNDINGS = {"f16": "half", "bf16": "half", "q8_0": "int8"}
 _QUESTION = "A train covers 120 km in 2 hours. How far does it go in 5 hours, and why?"
 _ANSWER = "It covers 120 / 2 = 60 km in one hour, so in 5 hours it covers 5 * 60 = 300 km."
 
@@ -52,65 +51,67 @@ class ExportInfo:
     logit_error: float
     files: list[str]
     reads_images: bool
+    vllm_options: list[str]
+    gguf_file: str | None
+    has_gguf_family: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    """What was asked for."""
+
+    merge: bool
+    quantize: str | None
+    dtype: str | None
+    gguf: str | None
 
 
 @torch.no_grad()
+@without_progress_bars()
 def convert(
-    origin: Path,
-    folder: Path,
-    merge: bool,
-    quantize: str | None,
-    dtype: str | None,
-    trust_remote_code: bool,
+    origin: Path, folder: Path, wanted: Form, name: str, trust_remote_code: bool
 ) -> ExportInfo:
-    with without_progress_bars():
-        spec = open_trained(str(origin), trust_remote_code=trust_remote_code)
-        spec = _restore_tower(spec, origin)
-        as_adapter = spec.adapter is not None and not merge and not quantize
-        if as_adapter and dtype:
-            raise InputError("dtype: an adapter is exported as it is. Merge it, or leave this out.")
-        if merge and spec.adapter is None:
-            log.info("The model has no adapter, so there is nothing to merge.")
-        if quantize and spec.stores_mxfp4:
-            raise InputError(
-                "quantize: this model's experts are in four bits already. Leave it out."
-            )
-        model, probe = load_fp32(spec), _probe(spec)
-        expands = not quantize and any(isinstance(m, PackedWeights) for m in model.modules())
-        trained, untuned = _outputs(model, probe), None
-        if spec.adapter and model.active_peft_config.bias == "none":
-            with model.disable_adapter():
-                untuned = _outputs(model, probe)
-        if as_adapter:
-            form, rounding = "adapter", "exact"
-            _write_adapter(model, spec, folder)
-        else:
-            # A merge is exact only in fp32: half precision rounds a small adapter away.
-            exact = torch.float32 if spec.adapter else _exact_dtype(spec)
-            chosen = _DTYPES[dtype] if dtype else spec.trained_dtype if quantize else exact
-            number_format = quantize or str(chosen).removeprefix("torch.")
-            form = f"{'merged model' if spec.adapter else 'model'}, {number_format}"
-            rounding = quantize or ("exact" if chosen in (exact, torch.float32) else "half")
-            if expands:
-                save_metadata(write_expanded(model, chosen, folder), chosen, spec, folder)
-            else:
-                _write_full_model(model, spec, chosen, quantize, folder)
-        del model
-        release_memory()
-        if as_adapter or expands:
-            reloaded = _reload_in_burnish(spec, folder)
-        else:
-            reloaded = _reload(spec, folder, "auto" if quantize else torch.float32)
-        error = _check_logits(_outputs(reloaded, probe), trained, untuned, rounding)
+    spec = _restore_tower(open_trained(str(origin), trust_remote_code=trust_remote_code), origin)
+    as_adapter = spec.adapter is not None and not (wanted.merge or wanted.quantize or wanted.gguf)
+    if as_adapter and wanted.dtype:
+        raise InputError("dtype: an adapter is exported as it is. Merge it, or leave this out.")
+    if wanted.merge and spec.adapter is None:
+        log.info("The model has no adapter, so there is nothing to merge.")
+    if wanted.quantize and spec.stores_mxfp4:
+        raise InputError("quantize: this model's experts are in four bits already. Leave it out.")
+    gguf = None
+    if wanted.gguf:
+        from burnish.runs.export.gguf.export import GgufExport
+
+        gguf = GgufExport(spec, wanted.gguf, folder, name)
+    model, probe = load_from_disk(spec), _probe(spec, with_image=not gguf)
+    trained, untuned = _outputs(model, probe), None
+    if spec.adapter and not as_adapter and model.active_peft_config.bias == "none":
+        with model.disable_adapter():
+            untuned = _outputs(model, probe)
+    if gguf:
+        form, rounding = f"GGUF, {wanted.gguf}", _GGUF_ROUNDINGS.get(wanted.gguf or "", "int4")
+        model, weights = merge_lazily(model)
+        gguf.write(model, weights)
+    elif as_adapter:
+        form, rounding = "adapter", "exact"
+        _write_adapter(model, spec, folder)
+    else:
+        form, rounding = _write_full_model(model, spec, wanted, folder)
+    check_unchanged(spec.base.stamps)
+    reloaded = model if gguf else _reload(spec, folder)
     return ExportInfo(
         form=form,
         is_adapter=as_adapter,
         is_reward_model=spec.value_head,
         has_template=bool(spec.tokens.template),
         base=spec.base.name if spec.adapter and spec.base.commit else None,
-        logit_error=error,
+        logit_error=_check_logits(_outputs(reloaded, probe), trained, untuned, rounding),
         files=sorted(path.name for path in folder.iterdir()),
-        reads_images=has_tower(spec.config),
+        reads_images=has_tower(spec.config) and not gguf,
+        vllm_options=vllm_options(spec, as_adapter),
+        gguf_file=gguf.path.name if gguf else None,
+        has_gguf_family=spec.config.get_text_config().model_type in ARCHITECTURES,
     )
 
 
@@ -145,70 +146,39 @@ def _write_adapter(model: Any, spec: ModelSpec, folder: Path) -> None:
     save_adapter(model, replace(spec, base=keep_copy(spec.base)), folder, trained_on)
 
 
-def _write_full_model(
-    model: Any, spec: ModelSpec, dtype: torch.dtype, quantize: str | None, folder: Path
-) -> None:
-    model = to_stock_model(model)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    if not quantize:
-        save_full_model(model, dtype, spec, folder)
-        return
-    with TemporaryDirectory(dir=folder) as scratch:
-        save_full_model(model, dtype, spec, Path(scratch))
-        model.to("meta")
-        model = _reload(spec, Path(scratch), dtype, **_quantization_options(quantize))
-        if not any(hasattr(parameter, "qdata") for parameter in model.parameters()):
-            raise InputError(
-                f"quantize: torchao has nothing to quantize in a {model.config.model_type}."
-            )
-        save_full_model(model, dtype, spec, folder)
+def _write_full_model(model: Any, spec: ModelSpec, wanted: Form, folder: Path) -> tuple[str, str]:
+    """Return the form in words, and the kind of rounding."""
+    # A merge is exact only in fp32: half precision rounds a small adapter away.
+    exact = torch.float32 if spec.adapter else _exact_dtype(spec)
+    default = spec.trained_dtype if wanted.quantize else exact
+    dtype = _DTYPES[wanted.dtype] if wanted.dtype else default
+    model, weights = merge_lazily(model)
+    storage, parameters = FORMATS[wanted.quantize](model), dict(model.named_parameters())
+    unloaded = unloaded_weights(model, spec.tower_spec or spec) if has_tower(spec.config) else {}
+    converted = (
+        (name, weight.to(dtype) if name in parameters else weight)
+        for name, weight in chain(weights, unloaded.items())
+    )
+    tensors = chain.from_iterable(storage.store(layer).items() for layer in by_layer(converted))
+    write_shards(tensors, folder, storage.metadata)
+    model.config.quantization_config = storage.config()
+    save_metadata(model, dtype, spec, folder)
+    number_format = wanted.quantize or str(dtype).removeprefix("torch.")
+    rounding = wanted.quantize or ("exact" if dtype in (exact, torch.float32) else "half")
+    return f"{'merged model' if spec.adapter else 'model'}, {number_format}", rounding
 
 
-def _quantization_options(kind: str) -> dict[str, Any]:
-    from torchao import quantization as ao
-
-    if kind == "int8":
-        int8 = ao.Int8WeightOnlyConfig(set_inductor_config=False)
-        return {"quantization_config": TorchAoConfig(int8)}
-    if torch.cuda.is_available():
-        packed = ao.Int4WeightOnlyConfig(
-            _INT4_GROUP, False, int4_packing_format="tile_packed_to_4d"
-        )
-        return {"quantization_config": TorchAoConfig(packed), "device_map": "cuda"}
-    log.warning("torchao packs int4 only on CUDA. Here each 4-bit value is stored in a whole byte.")
-    int4 = torch.int4  # type: ignore[attr-defined]
-    portable = ao.IntxWeightOnlyConfig(int4, ao.PerGroup(_INT4_GROUP), ao.MappingType.ASYMMETRIC)
-    return {"quantization_config": TorchAoConfig(portable)}
-
-
-def _reload(spec: ModelSpec, folder: Path, dtype: torch.dtype | str, **options: Any) -> Any:
-    """Load a folder as a user would, with plain transformers."""
-    if dtype == "auto" and torch.cuda.is_available():
-        options["device_map"] = "cuda"
-    with report_load_errors("the export", "export"):
-        return spec.model_class.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=spec.hf_attention,
-            use_kernels=False,
-            trust_remote_code=spec.settings.trust_remote_code,
-            **options,
-        )
-
-
-def _reload_in_burnish(spec: ModelSpec, folder: Path) -> Any:
-    """Load an adapter as the original was, or a model whose experts are read a layer at a time."""
+def _reload(spec: ModelSpec, folder: Path) -> Any:
     written = open_trained(str(folder), trust_remote_code=spec.settings.trust_remote_code)
-    if not written.adapter:
-        return load_fp32(replace(written, experts_on_disk=True))
-    settings = written.settings.model_copy(update={"quantization": spec.settings.quantization})
-    return load_fp32(replace(written, settings=settings))
+    if written.adapter:
+        settings = written.settings.model_copy(update={"quantization": spec.settings.quantization})
+        written = replace(written, settings=settings)
+    return load_from_disk(written)
 
 
-def _probe(spec: ModelSpec) -> dict[str, Tensor]:
+def _probe(spec: ModelSpec, with_image: bool) -> dict[str, Tensor]:
     """Return inputs to compare on, with an image if there is a vision tower to check."""
-    if spec.processor and spec.expects_images:
+    if with_image and spec.processor and spec.expects_images:
         processor = spec.processor.without_tiles()
         text = f"{processor.token}{_QUESTION} {_ANSWER}"
         images = [[probe_picture()]]

@@ -1,6 +1,7 @@
 """A model card that states only what the run recorded."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from burnish.storage.run_dir import RunDir
 from burnish.storage.summary import HeldOutScores, find_run, held_out_scores
 
 
-def write_model_card(folder: Path, origin: Path, info: ExportInfo, name: str) -> None:
+def write_model_card(
+    folder: Path, origin: Path, info: ExportInfo, name: str, is_pushed: bool
+) -> None:
     run = find_run(origin)
     lines = list(run.metrics) if run else []
     sections = [
@@ -19,8 +22,11 @@ def write_model_card(folder: Path, origin: Path, info: ExportInfo, name: str) ->
         f"# {_escaped(name.rpartition('/')[2])}",
         f"Exported by Burnish ({info.form}). Reloaded, its logits on a probe text differ from "
         f"the trained model's by {info.logit_error:.2%} of their spread.",
-        _usage(name, info, run),
     ]
+    if info.gguf_file:
+        sections += [_gguf_usage(name, info.gguf_file, is_pushed, run)]
+    else:
+        sections += [_usage(name, info, run), *_serving(name, info, is_pushed)]
     if run and lines:
         step = origin.resolve().name.removeprefix("step-")
         is_checkpoint = origin.resolve().parent.name == "checkpoints" and step.isdigit()
@@ -36,6 +42,8 @@ def _metadata(run: RunDir | None, info: ExportInfo) -> dict[str, Any]:
         "pipeline_tag": "text-classification" if info.is_reward_model else writes,
         "tags": ["burnish", *([run.manifest["recipe"]["method"]["name"]] if run else [])],
     }
+    if info.gguf_file:
+        metadata |= {"library_name": "gguf", "tags": [*metadata["tags"], "gguf"]}
     started_from = run.manifest["model"] if run else {}
     if base := info.base or (started_from.get("revision") and started_from["name"]):
         metadata["base_model"] = base
@@ -73,7 +81,49 @@ def _usage(name: str, info: ExportInfo, run: RunDir | None) -> str:
             "output = model.generate(**inputs, max_new_tokens=64, eos_token_id=stop_ids)",
             "print(tokenizer.decode(output[0]))",
         ]
-    return "## Use\n\n" + _fenced("python", "\n".join(code) + "\n")
+    needs = "transformers needs the package `compressed-tensors` to load it.\n\n"
+    needs = needs if info.form.endswith("int4") else ""
+    return f"## Use\n\n{needs}" + _fenced("python", "\n".join(code) + "\n")
+
+
+def _gguf_usage(name: str, file: str, is_pushed: bool, run: RunDir | None) -> str:
+    tag = re.sub(r"[^a-z0-9_.-]+", "-", name.rpartition("/")[2].lower()).strip("-.") or "tuned"
+    download = [["hf", "download", name, "--local-dir", "."]] if is_pushed else []
+    sections = [
+        "## Use",
+        "Run these in the export's folder. With llama.cpp:",
+        _commands(*download, ["llama-server", "--model", file, "--jinja"]),
+        "With Ollama:",
+        _commands(["ollama", "create", tag, "--file", "Modelfile"], ["ollama", "run", tag]),
+    ]
+    if system := run and run.manifest["recipe"]["data"].get("system_prompt"):
+        sections += ["It was trained with this system prompt, so send it to llama.cpp too:"]
+        sections += [_fenced("text", f"{system}\n")]
+    return "\n\n".join(sections)
+
+
+def _serving(name: str, info: ExportInfo, is_pushed: bool) -> Iterator[str]:
+    if info.is_reward_model:
+        return
+    serve = ["vllm", "serve", name]
+    yield "## Serve"
+    if info.is_adapter:
+        serve[2:] = [info.base or "BASE_MODEL", "--enable-lora", "--lora-modules", f"tuned={name}"]
+        yield "With vLLM, as the model `tuned`. It uses the base model's chat template."
+    else:
+        yield "With vLLM:"
+    yield _commands([*serve, *info.vllm_options])
+    if info.has_gguf_family:
+        download = [["hf", "download", name, "--local-dir", name]] if is_pushed else []
+        convert = ["burnish", "export", name, "--to", f"{name}-gguf", "--gguf", "q8_0"]
+        again = " (exporting the run itself would round its weights only once)"
+        yield f"With llama.cpp{again if info.form.endswith(('int8', 'int4')) else ''}:"
+        file = f"{name}-gguf/model-q8_0.gguf"
+        yield _commands(*download, convert, ["llama-server", "--model", file, "--jinja"])
+
+
+def _commands(*commands: list[str]) -> str:
+    return _fenced("sh", "".join(f"{shlex.join(command)}\n" for command in commands))
 
 
 def _inputs(info: ExportInfo, data: Mapping[str, Any]) -> Iterator[str]:
