@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 VLLM_ENV ?= .venv-vllm
+LLAMA_CPP_ENV ?= .venv-llama-cpp
 LLAMA_STACK_ENV ?= .venv-llama-stack
 OPENENV_ENV ?= .venv-openenv
 
-.PHONY: install demo test test-quick test-gpu test-engines test-llama-stack test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
+.PHONY: install demo test test-quick test-gpu test-engines test-llama-cpp test-llama-stack test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
 
 install: .venv/installed
 
@@ -21,7 +22,7 @@ test: install
 	$(PYTEST) $(ARGS)
 
 test-quick: install
-	$(PYTEST) -m 'not (slow or gpu or engines or llama_stack or openenv)' $(ARGS)
+	$(PYTEST) -m 'not (slow or gpu or engines or llama_cpp or llama_stack or openenv)' $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
@@ -31,6 +32,13 @@ test-engines: install $(VLLM_ENV)/installed
 
 $(VLLM_ENV)/installed: scripts/install_vllm.sh
 	PYTHON='$(PYTHON)' scripts/install_vllm.sh '$(VLLM_ENV)'
+	touch $@
+
+test-llama-cpp: install $(LLAMA_CPP_ENV)/installed
+	BURNISH_TEST_LLAMA_CPP='$(abspath $(LLAMA_CPP_ENV))/bin' $(BIN)/pytest -m llama_cpp
+
+$(LLAMA_CPP_ENV)/installed: scripts/install_llama_cpp.sh
+	scripts/install_llama_cpp.sh '$(abspath $(LLAMA_CPP_ENV))'
 	touch $@
 
 test-llama-stack: install $(LLAMA_STACK_ENV)/installed
