@@ -11,8 +11,7 @@ import burnish
 from burnish.cli.app import app
 from tests.helpers.paths import FIXTURES_DIR
 from tests.helpers.scripted_models import scripted_model
-from tests.helpers.training import lines, write_rows
-from tests.rollouts.test_parsed_replies import (
+from tests.helpers.scripted_runs import (
     ASKED,
     CALL,
     REASONED,
@@ -21,6 +20,7 @@ from tests.rollouts.test_parsed_replies import (
     rl,
     written_call,
 )
+from tests.helpers.training import lines, write_rows
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import shutil
-from html.parser import HTMLParser
 from pathlib import Path
 from statistics import fmean
 from xml.etree import ElementTree
@@ -23,37 +22,12 @@ from burnish.evaluation.intervals import Estimate
 from burnish.models.files.fingerprints import sampled_fingerprint
 from tests.helpers import tiny
 from tests.helpers.paths import FIXTURES_DIR
+from tests.helpers.report_page import Page
 from tests.helpers.training import lines, train_with, write_rows
 
 FIXTURES = FIXTURES_DIR / "format-1"
 MARKUP = '</div><script>alert(1)</script><img src="x" onerror="alert(2)"> {{ 7 * 7 }} &amp;'
 TASK = {"name": "new", "data": "test.jsonl", "reward": "rewards.py:digits", "max_new_tokens": 6}
-
-
-class Page(HTMLParser):
-    """The elements of a page, and the text of each section as a reader sees it."""
-
-    def __init__(self, path):
-        super().__init__()
-        self.elements, self.texts, self._section = [], {}, "top"
-        self.feed(Path(path).read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-        self._section = dict(attributes)["id"] if tag == "section" else self._section
-
-    def handle_data(self, data):
-        self.texts.setdefault(self._section, []).append(data)
-
-    def __getitem__(self, section):
-        return " ".join(" ".join(self.texts[section]).split())
-
-    def data(self, section):
-        """What the page's script draws in the section."""
-        return json.loads(next(text for text in self.texts[section] if text.startswith("[{")))
-
-    def values(self, attribute):
-        return [given[attribute] for _, given in self.elements if attribute in given]
 
 
 @pytest.fixture

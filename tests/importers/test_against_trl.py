@@ -8,8 +8,8 @@ import trl
 import yaml
 
 import burnish
-from tests.algorithms.test_against_trl import CHATS, PAIRS, STEPS, TEMPLATE, assert_same
 from tests.helpers import tiny
+from tests.helpers.trl_runs import CHATS, PAIRS, STEPS, TEMPLATE, assert_same
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,9 @@ import burnish
 from burnish.data import Prompt
 from burnish.rollouts import metrics
 from burnish.rollouts.trajectory import Trajectory
-from tests.analysis.test_report import Page
 from tests.helpers.agents import AGENTS
 from tests.helpers.episodes import SYSTEM, exchange
+from tests.helpers.report_page import Page
 from tests.helpers.training import lines
 
 AGENT = """
