@@ -42,6 +42,7 @@ if TYPE_CHECKING:  # To type checkers, `as` marks a name as exported.
     from burnish.runs.result import RunResult as RunResult
     from burnish.server.api import serve as serve
     from burnish.trainer import Sampler as Sampler
+    from burnish.trainer import SharedBase as SharedBase
     from burnish.trainer import Trainer as Trainer
 
 _HOMES = {
@@ -62,7 +63,7 @@ _HOMES = {
     "server.api": ("serve",),
     "runs.plan.report": ("PlanReport",),
     "runs.result": ("RunResult",),
-    "trainer": ("Sampler", "Trainer"),
+    "trainer": ("Sampler", "SharedBase", "Trainer"),
     "batch": ("Episode",),
     "distributed.launch": ("launch",),
     "runs.callbacks": ("Event",),

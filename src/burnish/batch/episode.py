@@ -31,6 +31,8 @@ class TokenSequence:
     routing: Routing | None = field(default=None, compare=False, repr=False)
     routed_by: str | None = field(default=None, compare=False, repr=False)
     """If given, only this model replays the routing."""
+    labels: tuple[int, ...] = ()
+    """If given, these are predicted in place of the next tokens: equally many after each token."""
 
     def __post_init__(self) -> None:
         if len(self.tokens) != len(self.trained):
@@ -45,7 +47,14 @@ class TokenSequence:
     @cached_property
     def targets(self) -> list[int]:
         """The positions of the trained tokens. Nothing predicts the first, so it never counts."""
+        if self.labels:
+            each = len(self.labels) // len(self.tokens)
+            return [1 + index // each for index in range(len(self.labels))]
         return [index for index, trained in enumerate(self.trained) if trained and index > 0]
+
+    @property
+    def target_tokens(self) -> Sequence[int]:
+        return self.labels or [self.tokens[index] for index in self.targets]
 
     @cached_property
     def inputs(self) -> tuple[int, ...]:
@@ -146,6 +155,35 @@ class Episode:
         return episode
 
     @classmethod
+    def from_targets(
+        cls,
+        inputs: Iterable[int],
+        targets: ArrayLike,
+        weights: ArrayLike = 1.0,
+        *,
+        images: tuple[Image, ...] = (),
+    ) -> Self:
+        """Return an episode in which `inputs[: i + 1]` predict `targets[i]`, whatever comes next.
+
+        `targets` are [inputs], or [inputs, k] for several after each. `weights` are a number, or
+        have that shape. Every target is scored, also if its weight is 0.
+        """
+        ids, labels = token_ids(inputs, "Episode: inputs"), _array("targets", targets)
+        if labels.ndim not in (1, 2) or len(labels) != len(ids):
+            raise InputError(
+                f"Episode: targets has shape {list(labels.shape)}, but needs an id or a row of ids "
+                f"for each of the {len(ids)} inputs."
+            )
+        if (factors := _array("weights", weights, np.float64)).shape not in ((), labels.shape):
+            raise InputError(
+                f"Episode: weights has shape {list(factors.shape)}, but targets has "
+                f"{list(labels.shape)}."
+            )
+        flat = token_ids(labels.ravel(), "Episode: targets")
+        sequence = TokenSequence(ids, (False,) * len(ids), images, labels=flat)
+        return cls.from_sequences([sequence], weight=factors.ravel())
+
+    @classmethod
     def from_sequences(cls, sequences: Iterable[TokenSequence], **values: ArrayLike) -> Self:
         episode = cls.__new__(cls)
         episode.sequences, episode.values = tuple(sequences), {}
@@ -189,6 +227,7 @@ class Episode:
 
     def scatter(self, values: Tensor) -> Tensor:
         """Return a tensor as long as `tokens`, with the targets' values and 0 elsewhere."""
+        self.check_predicts_its_tokens()
         positions, start = [], 0
         for sequence in self.sequences:
             positions += [start + target for target in sequence.targets]
@@ -196,6 +235,13 @@ class Episode:
         spread = values.new_zeros(start)
         spread[positions] = values
         return spread
+
+    def check_predicts_its_tokens(self) -> None:
+        if any(sequence.labels for sequence in self.sequences):
+            raise InputError(
+                "An episode from `from_targets` has no value for each of its own tokens. Use a "
+                "named loss, and `target_logprobs`."
+            )
 
     def __repr__(self) -> str:
         return f"Episode({len(self.tokens)} tokens, {self.target_count} with a weight)"
@@ -224,16 +270,21 @@ def token_ids(tokens: Any, label: str) -> tuple[int, ...]:
     return ids
 
 
-def _per_token(name: str, values: Any, length: int, or_one: bool = False) -> Floats:
+def _array(name: str, values: Any, dtype: type[np.floating[Any]] | None = None) -> NDArray[Any]:
     try:
-        array = np.array(values.tolist() if hasattr(values, "tolist") else values, np.float64)
+        array = np.array(values.tolist() if hasattr(values, "tolist") else values, dtype)
     except (TypeError, ValueError):
         raise InputError(f"Episode: {name} must be numbers, not {values!r:.60}.") from None
+    if dtype and not np.isfinite(array).all():
+        raise InputError(f"Episode: {name} holds a value that is not finite.")
+    return array
+
+
+def _per_token(name: str, values: Any, length: int, or_one: bool = False) -> Floats:
+    array = _array(name, values, np.float64)
     if array.shape != (length,) and not (or_one and array.ndim == 0):
         raise InputError(
             f"Episode: {name} has shape {list(array.shape)}, but needs one number for each of the "
             f"{length} tokens."
         )
-    if not np.isfinite(array).all():
-        raise InputError(f"Episode: {name} holds a value that is not finite.")
     return np.broadcast_to(array, length)

@@ -153,7 +153,7 @@ def build_batch(
     position = np.concatenate(
         [path[[i - 1 for i in s.targets]] for s, path in zip(sequences, tree.paths, strict=True)]
     )
-    token = np.array([s.tokens[i] for s in sequences for i in s.targets], dtype=np.int64)
+    token = np.array([token for s in sequences for token in s.target_tokens], dtype=np.int64)
     episode = np.repeat(np.arange(len(episodes)), [e.target_count for e in episodes])
     order = np.argsort(position, kind="stable")
 

@@ -52,23 +52,40 @@ _FROZEN_PRECISION: dict[torch.dtype, Precision] = {
 
 
 def load_policy(
-    source: ModelSpec, hardware: Hardware, longest: int, seed: int = 0
+    source: ModelSpec, hardware: Hardware, longest: int, seed: int = 0, base: Any = None
 ) -> tuple[Policy, dict[str, Tensor]]:
     """Return the policy in the hardware's dtype, and any fp32 masters of its trainable weights.
 
     `longest` is the length of the longest sequence that it will see. `seed` initializes new
-    weights.
+    weights. An adapter shares the weights of a `base` from `load_base`, if one is given.
     """
     loaded = source.loaded.take() if source.loaded else None
-    policy = _build_policy(source, hardware, seed, hardware.master_dtype, loaded)
+    policy = _build_policy(source, hardware, seed, hardware.master_dtype, loaded, base)
     masters = {
         name: parameter.detach().to(hardware.device, torch.float32, copy=True)
         for name, parameter in policy.named_parameters()
         if hardware.has_master_weights and parameter.requires_grad
     }
-    _move_to_device(policy, longest)
+    _move_to_device(policy, longest, copy_frozen=base is None)
     add_dropout(policy, source.settings.dropout)
     return policy, masters
+
+
+def load_base(source: ModelSpec, hardware: Hardware) -> Any:
+    """Load a frozen, unpatched model on the device, whose weights several policies can share."""
+    with report_load_errors(source.settings.name):
+        model = _load_hf_model(source, hardware.dtype, hardware.device).requires_grad_(False)
+    _move_parameters(model, hardware, copy_frozen=True)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(hardware.device)
+    return model
+
+
+def load_frozen_on(base: Any, source: ModelSpec, hardware: Hardware, longest: int) -> Policy:
+    """Return a policy for inference on the weights of `load_base`, with any stored adapter."""
+    with report_load_errors(source.settings.name):
+        model = _with_adapter(_sharing_weights(base), source).requires_grad_(False)
+    return _move_to_device(Policy(model, hardware, source.processor), longest, copy_frozen=False)
 
 
 def load_inference_copy(source: ModelSpec, hardware: Hardware, longest: int, seed: int) -> Policy:
@@ -160,11 +177,18 @@ def prepare_policy(policy: Policy, longest: int) -> None:
 
 
 def _build_policy(
-    source: ModelSpec, hardware: Hardware, seed: int, load_dtype: torch.dtype, loaded: Any = None
+    source: ModelSpec,
+    hardware: Hardware,
+    seed: int,
+    load_dtype: torch.dtype,
+    loaded: Any = None,
+    base: Any = None,
 ) -> Policy:
-    """Build a policy from the spec's files, or on the parameters of the caller's `loaded` model."""
+    """Build a policy from the spec's files, on the caller's `loaded` model, or on a `base`."""
     with report_load_errors(source.settings.name), seeded(seed, _CPU):
-        if loaded is None:
+        if base is not None:
+            model = _with_adapter(_sharing_weights(base), source)
+        elif loaded is None:
             model = _load_with_adapter(source, load_dtype, hardware)
         else:
             model = _adopt(loaded, source, load_dtype, hardware)
@@ -178,17 +202,33 @@ def _build_policy(
     return policy
 
 
-def _move_to_device(policy: Policy, longest: int) -> Policy:
+def _move_to_device(policy: Policy, longest: int, copy_frozen: bool = True) -> Policy:
     hardware = policy.hardware
     patch_experts(policy, hardware.matmul)
-    exact = frozen_in_fp32(policy.hf_model)
-    for parameter in (p for p in policy.parameters() if not nf4.is_packed(p)):
-        dtype = torch.float32 if parameter in exact else hardware.dtype
-        # Always copy: weights mapped from a file are aligned by chance, and BLAS rounds
-        # differently for different alignments.
-        parameter.data = parameter.data.to(hardware.device, dtype, copy=True)
+    _move_parameters(policy.hf_model, hardware, copy_frozen)
     prepare_policy(policy.to(hardware.device), longest)
     return policy
+
+
+def _move_parameters(hf_model: Any, hardware: Hardware, copy_frozen: bool) -> None:
+    exact = frozen_in_fp32(hf_model)
+    for parameter in hf_model.parameters():
+        # Packed experts leave a parameter with no memory, which a conversion would give it.
+        if nf4.is_packed(parameter) or (parameter.numel() and not all(parameter.stride())):
+            continue
+        dtype = torch.float32 if parameter in exact else hardware.dtype
+        # Copy once: weights mapped from a file are aligned by chance, and BLAS rounds
+        # differently for different alignments.
+        copy = copy_frozen or parameter.requires_grad
+        parameter.data = parameter.data.to(hardware.device, dtype, copy=copy)
+
+
+def _sharing_weights(base: Any) -> Any:
+    """Return a copy of the modules, whose parameters and buffers have the same memory."""
+    shared: dict[int, Any] = {id(buffer): buffer for buffer in base.buffers()}
+    for weight in base.parameters():
+        shared[id(weight)] = weight if nf4.is_packed(weight) else nn.Parameter(weight.data, False)
+    return deepcopy(base, shared)
 
 
 def _adopt(model: Any, source: ModelSpec, load_dtype: torch.dtype, hardware: Hardware) -> Any:
@@ -214,12 +254,16 @@ def _adopt(model: Any, source: ModelSpec, load_dtype: torch.dtype, hardware: Har
 
 def _load_with_adapter(source: ModelSpec, load_dtype: torch.dtype, hardware: Hardware) -> Any:
     """Start an adapter, continue one, or train all weights, with any adapter merged in."""
-    lora = source.settings.lora
-    if lora is None:
+    if source.settings.lora is None:
         if source.adapter:
             return to_stock_model(load_fp32(source)).requires_grad_(True)
         return _load_hf_model(source, load_dtype, hardware.device)
-    model = _load_hf_model(source, hardware.dtype, hardware.device)
+    return _with_adapter(_load_hf_model(source, hardware.dtype, hardware.device), source)
+
+
+def _with_adapter(model: Any, source: ModelSpec) -> Any:
+    if (lora := source.settings.lora) is None:
+        return model
     if source.adapter:
         return load_adapter(model, source.adapter, lora, source.freezes_tower)
     return new_adapter(model, source, lora)

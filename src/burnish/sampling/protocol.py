@@ -35,6 +35,8 @@ class Request:
     images: tuple[Image, ...] = ()
     allowed: tuple[int, ...] | None = None
     """If given, tokens are drawn only from these ids."""
+    top_logprobs: int = 0
+    """The local engine's rows record this many of the likeliest tokens at each step."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from burnish.trainer.config import TrainerConfig
 from burnish.trainer.lr_schedule import LrSchedule
 from burnish.trainer.results import ForwardBackwardResult, OptimStepResult
 from burnish.trainer.sampler import Sampler
+from burnish.trainer.shared_base import SharedBase
 from burnish.trainer.trainer import Trainer
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "LrSchedule",
     "OptimStepResult",
     "Sampler",
+    "SharedBase",
     "Trainer",
     "TrainerConfig",
 ]

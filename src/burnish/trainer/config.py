@@ -74,32 +74,31 @@ class _Options(BaseConfig):
     precision: Precision | Literal["auto"]
 
 
+def resolve_hardware(device: str, precision: str) -> Hardware:
+    options = validate(_Options, {"device": device, "precision": precision}, "Trainer")
+    return choose_hardware(options.device, options.precision)
+
+
 def resolve_config(
-    model: Any,
-    tokenizer: Any,
-    model_settings: Mapping[str, Any],
+    spec: ModelSpec,
+    hardware: Hardware,
     *,
     optimizer: Mapping[str, Any],
     parallel: ParallelConfig,
     per_node: int,
     train: Mapping[str, Any],
-    device: str,
-    precision: str,
 ) -> TrainerConfig:
     """Check the arguments of `Trainer`, and choose what they leave automatic."""
-    options = validate(_Options, {"device": device, "precision": precision}, "Trainer")
     sizes = validate(TrainConfig, train, "Trainer")
     # sgd has no default learning rate, but here `optim_step` can give one.
     settings = validate(OptimizerConfig, {"lr": 0.0, **optimizer}, "optimizer")
     settings = settings.model_copy(update={} if "lr" in optimizer else {"lr": "auto"})
     if unused := settings.changed(*_SCHEDULE_KEYS):
         raise InputError(f"optimizer.{unused[0]}: pass each step's lr to optim_step instead.")
-    hardware = choose_hardware(options.device, options.precision)
-    spec = _open(model, tokenizer, dict(model_settings))
     for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
     check_optimizer(settings, hardware)
-    length = _default_length(spec) if sizes.max_length == "auto" else sizes.max_length
+    length = default_length(spec) if sizes.max_length == "auto" else sizes.max_length
     if length > (context := context_length(spec.config) or length):
         raise InputError(f"max_length: {length} is beyond the model's context of {context} tokens.")
     estimate = estimate_memory(spec, hardware, settings, parallel, per_node)
@@ -155,7 +154,7 @@ def _fastest_that_fits(
     return memory.sizes
 
 
-def _default_length(model: ModelSpec) -> int:
+def default_length(model: ModelSpec) -> int:
     """Past this length, length-dependent RoPE would change for short sequences too."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
@@ -164,7 +163,7 @@ def _default_length(model: ModelSpec) -> int:
     return working_length(model.config)
 
 
-def _open(model: Any, tokenizer: Any, settings: dict[str, Any]) -> ModelSpec:
+def open_spec(model: Any, tokenizer: Any, settings: dict[str, Any]) -> ModelSpec:
     value_head = settings.pop("value_head", None)
     prompting = {k: settings.pop(k) for k in ("system_prompt", "template_args") if k in settings}
     if isinstance(model, str | PathLike):

@@ -69,6 +69,7 @@ def all_positions(episode: Episode) -> Episode:
                 trained[position] = False
         return replace(sequence, trained=tuple(trained))
 
+    episode.check_predicts_its_tokens()
     return Episode.from_sequences(map(unmasked, episode.sequences))
 
 

@@ -47,7 +47,7 @@ class Optimizer:
         self._shards = shards or {}
         self.masters = masters
         self.steps = 0
-        self._settings, self._seed, self._rounds = settings, seed, rounds
+        self.settings, self._seed, self._rounds = settings, seed, rounds
         self._rules = _rules(model, self.parameters, settings.name)
         self.moments = {
             f"{name}.{key}": zeros
@@ -77,7 +77,7 @@ class Optimizer:
             codes = {f"state{n}": torch.zeros_like(shard, dtype=torch.uint8) for n in (1, 2)}
             scales = {f"absmax{n}": shard.new_zeros(blocks, dtype=torch.float32) for n in (1, 2)}
             return codes | scales
-        halved = self._settings.moment_dtype == "bf16"
+        halved = self.settings.moment_dtype == "bf16"
         dtype = torch.bfloat16 if halved else _at_least_fp32(self.parameters[name])
         keys = {"adamw": _MOMENTS, "muon": ("momentum",), "sgd": ()}[rule]
         return {key: torch.zeros_like(shard, dtype=dtype) for key in keys}
@@ -108,7 +108,7 @@ class Optimizer:
         lr: float,
         divisor: float,
     ) -> None:
-        settings, rule = self._settings, self._rules[names[0]]
+        settings, rule = self.settings, self._rules[names[0]]
         decay = 0.0 if names[0] in self._undecayed else settings.weight_decay
         if settings.gradient_dtype == "bf16":
             gradients = [gradient.bfloat16().to(gradient.dtype) for gradient in gradients]
@@ -141,11 +141,11 @@ class Optimizer:
             weight,
             **{key: self.moments[f"{name}.{key}"] for key in keys},
             **_code_books(weight.device),
-            beta1=self._settings.betas[0],
-            beta2=self._settings.betas[1],
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
             beta3=0.0,
             alpha=0.0,
-            eps=self._settings.eps,
+            eps=self.settings.eps,
             step=self.steps,
             lr=lr,
             weight_decay=decay,
@@ -160,7 +160,7 @@ class Optimizer:
         decay: float,
         divisor: float,
     ) -> None:
-        settings, first = self._settings, weights[0]
+        settings, first = self.settings, weights[0]
         keys = [f"{name}.{moment}" for name in names for moment in _MOMENTS]
         stored = [self.moments[key] for key in keys]
         moments = [moment.to(first.dtype) for moment in stored]
@@ -190,7 +190,7 @@ class Optimizer:
             torch._foreach_copy_(stored, moments)
 
     def _store(self, names: Sequence[str], exact: list[Tensor], stored: list[Tensor]) -> None:
-        if self._settings.rounding == "stochastic":
+        if self.settings.rounding == "stochastic":
             self._round_stochastically(names, exact)
         if exact[0] is not stored[0]:
             torch._foreach_copy_(stored, exact)

@@ -19,22 +19,25 @@ from burnish.batch.episode import ARGUMENT_NAMES
 from burnish.config.engine import EngineConfig
 from burnish.config.loader import validate
 from burnish.config.parallel import ParallelConfig
+from burnish.config.schema import OptimizerConfig
 from burnish.data import Encoder
 from burnish.distributed.launch import current_cluster
 from burnish.losses.base import CrossEntropy, Loss
 from burnish.losses.policy import POLICY_LOSS_OPTIONS, named_policy_loss
+from burnish.models import load_policy
 from burnish.models.runtime import numerics, release_memory, without_progress_bars
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.storage.checkpoints import write_state
-from burnish.trainer.config import TrainerConfig, resolve_config
+from burnish.trainer.config import TrainerConfig, open_spec, resolve_config, resolve_hardware
 from burnish.trainer.folders import read_saved_state, replacing_model
 from burnish.trainer.function_loss import LossFunction, all_positions, forward_backward_function
 from burnish.trainer.offload import Offloader
 from burnish.trainer.parallel.checks import check_layout
 from burnish.trainer.results import ForwardBackwardResult, OptimStepResult
 from burnish.trainer.sampler import Sampler, build_engine, check_engine
-from burnish.trainer.worker import LossCall, Worker
-from burnish.utils.errors import InputError, did_you_mean
+from burnish.trainer.shared_base import SharedBase
+from burnish.trainer.worker import LoadPolicy, LossCall, Worker
+from burnish.utils.errors import InputError, did_you_mean, join_names
 
 if TYPE_CHECKING:  # One process need not wait for torch.distributed to be imported.
     from burnish.distributed.cluster import Cluster
@@ -42,15 +45,17 @@ if TYPE_CHECKING:  # One process need not wait for torch.distributed to be impor
 log = logging.getLogger(__name__)
 
 Folder = str | PathLike[str]
+_STEP_SETTINGS = "betas", "eps", "weight_decay", "max_grad_norm"
 
 
 class Trainer:
     """A model with its gradient and its optimizer, for writing a training loop.
 
-    `model` is a Hub id, a folder, or a loaded transformers or PEFT model, which is trained in place
-    unless it is sharded. `lora`, `optimizer` and `parallel` take the keys of those sections of a
-    recipe, and other keywords are those of its `model` section, or `system_prompt`, `template_args`
-    and `value_head`. Inside `burnish.launch`, the model is trained on all of the processes.
+    `model` is a Hub id, a folder, a `SharedBase`, or a loaded transformers or PEFT model, which is
+    trained in place unless it is sharded. `lora`, `optimizer` and `parallel` take the keys of those
+    sections of a recipe, and other keywords are those of its `model` section, or `system_prompt`,
+    `template_args` and `value_head`. Inside `burnish.launch`, the model is trained on all of the
+    processes.
     """
 
     _worker: Worker | None
@@ -85,11 +90,19 @@ class Trainer:
                 f"Make the trainer inside burnish.launch(main, processes={layout.processes})."
             )
         cluster = cluster if layout.processes > 1 else None
+        load: LoadPolicy
         with without_progress_bars():
+            if isinstance(model, SharedBase):
+                given = {"tokenizer": tokenizer, "precision": precision, "device": device}
+                _check_shared(model_settings | given, layout)
+                spec, hardware, load = model.spec_with(lora), model.hardware, model.load_policy
+            else:
+                device = cluster.device if cluster and device == "auto" else device
+                hardware, load = resolve_hardware(device, precision), load_policy
+                spec = open_spec(model, tokenizer, {**model_settings, "lora": lora})
             config = resolve_config(
-                model,
-                tokenizer,
-                {**model_settings, "lora": lora},
+                spec,
+                hardware,
                 optimizer=optimizer or {},
                 parallel=layout,
                 per_node=cluster.place.per_node if cluster else 1,
@@ -101,8 +114,6 @@ class Trainer:
                     "tiled_feed_forward": tiled_feed_forward,
                     "offload_activations": offload_activations,
                 },
-                device=cluster.device if cluster and device == "auto" else device,
-                precision=precision,
             )
             check_layout(layout, config.model, config.hardware)
             if config.model.loaded and (layout.shards_params or layout.zero_stage):
@@ -117,7 +128,7 @@ class Trainer:
                 if deterministic or tf32
                 else nullcontext()
             ):
-                self._start(config, cluster)
+                self._start(config, cluster, load=load)
         self.worker.on_every_rank(Worker.configure_process, deterministic, tf32)
 
     @classmethod
@@ -168,8 +179,18 @@ class Trainer:
         call = LossCall(episodes, loss, temperature, router_loss)
         return self.worker.on_every_rank(Worker.forward_backward, call)
 
-    def optim_step(self, lr: float | None = None) -> OptimStepResult:
-        """Clip the gradient, update the weights and clear the gradient."""
+    def optim_step(self, lr: float | None = None, **settings: Any) -> OptimStepResult:
+        """Clip the gradient, update the weights and clear the gradient.
+
+        `settings` replace the optimizer's `betas`, `eps`, `weight_decay` or `max_grad_norm`, for
+        this step alone.
+        """
+        if unknown := settings.keys() - _STEP_SETTINGS:
+            raise InputError(
+                f"optim_step has no option {min(unknown)}. It has {join_names(_STEP_SETTINGS)}."
+            )
+        given = self.config.optimizer.model_dump(exclude_defaults=True) | settings | {"lr": 0.0}
+        changed = validate(OptimizerConfig, given, "optim_step") if settings else None
         rate = self.config.optimizer.lr if lr is None else lr
         if isinstance(rate, str):
             raise InputError(
@@ -179,7 +200,7 @@ class Trainer:
             raise InputError(f"lr: it must be finite and at least 0, not {rate}.")
         if not self.worker.has_gradient:
             raise InputError("optim_step: there is no gradient. Call forward_backward first.")
-        return self.worker.on_every_rank(Worker.optim_step, float(rate))
+        return self.worker.on_every_rank(Worker.optim_step, float(rate), changed)
 
     def zero_grad(self) -> None:
         """Discard what `forward_backward` has added since the last optimizer step."""
@@ -290,7 +311,11 @@ class Trainer:
         self.close()
 
     def _start(
-        self, config: TrainerConfig, cluster: "Cluster | None", beside: "Trainer | None" = None
+        self,
+        config: TrainerConfig,
+        cluster: "Cluster | None",
+        beside: "Trainer | None" = None,
+        load: LoadPolicy = load_policy,
     ) -> None:
         self.config, self.cluster, self.closing = config, cluster, ExitStack()
         weakref.finalize(self, self.closing.close)
@@ -299,7 +324,7 @@ class Trainer:
         parts = config.parallel.offload_while_sampling
         if cluster is None:
             self._offloader = beside._offloader if beside else Offloader(parts)
-            self._worker = Worker(config, self._offloader)
+            self._worker = Worker(config, self._offloader, load)
             return
         from burnish.trainer.parallel.dims import ParallelDims
         from burnish.trainer.parallel.workers import build_worker
@@ -328,6 +353,7 @@ class Trainer:
                 raise InputError(f"episodes[{index}] is {type(episode).__name__}, not an Episode.")
             for sequence in episode.sequences:
                 self.config.check_ids(sequence.tokens, f"episodes[{index}]")
+                self.config.check_ids(sequence.labels, f"episodes[{index}]")
                 if len(sequence.tokens) > self.config.max_length + self.config.model.value_head:
                     raise InputError(
                         f"episodes[{index}] has {len(sequence.tokens)} tokens, but max_length is "
@@ -337,6 +363,13 @@ class Trainer:
 
 
 _SKIPPED = Episode.from_sequences(())
+
+
+def _check_shared(settings: Mapping[str, Any], layout: ParallelConfig) -> None:
+    if given := [name for name, value in settings.items() if value not in (None, "auto")]:
+        raise InputError(f"{given[0]}: give it to the SharedBase, for all of its trainers.")
+    if layout.processes > 1 or layout.offload_while_sampling:
+        raise InputError("parallel: a SharedBase stays on the device of one process.")
 
 
 def _find_loss(loss: Any, options: Mapping[str, Any]) -> Loss | LossFunction:

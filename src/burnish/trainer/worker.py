@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes, to_device
+from burnish.config.schema import OptimizerConfig
 from burnish.losses.base import Loss, Values
 from burnish.models import Hardware, ModelSpec, Policy, PolicyOutput, load_policy
 from burnish.models.lm_head import TokenLoss
@@ -123,7 +124,8 @@ class Worker:
         self._calls.append(call)
         return result
 
-    def optim_step(self, lr: float) -> OptimStepResult:
+    def optim_step(self, lr: float, settings: OptimizerConfig | None = None) -> OptimStepResult:
+        self.optimizer.settings = settings or self.config.optimizer
         self._adopt_edited_weights()
         scaler = replace(self.scaler) if self.scaler else None
         norm = self._step(lr, self._scale(scaler))
@@ -384,7 +386,7 @@ class Worker:
         def update() -> float:
             norm = self.gradients.finish() / scale
             if math.isfinite(norm) and math.isfinite(self._loss):
-                clipping = max(1.0, norm / (self.config.optimizer.max_grad_norm or math.inf))
+                clipping = max(1.0, norm / (self.optimizer.settings.max_grad_norm or math.inf))
                 self._has_starting_weights, self._unseeded_samples = False, 0
                 self.optimizer.step(self.gradients.by_name, lr, scale * clipping)
             return norm

@@ -69,6 +69,21 @@ class Adapter:
         is_finite = all(up.to(source.trained_dtype).isfinite().all() for _, up in layers.values())
         return cls(layers) if is_finite and not weights else None
 
+    @classmethod
+    @torch.no_grad()
+    def of_policy(cls, policy: Policy) -> Self | None:
+        """Copy a policy's adapter as it is now, to the host. Return None as `of` does."""
+        layers, tower = {}, tower_modules(policy.hf_model)
+        for path, layer in policy.hf_model.named_modules():
+            if is_plain_lora(layer) and "experts." not in path and layer not in tower:
+                down, up = layer.lora_A.default.weight, layer.lora_B.default.weight
+                up = (up.float() * layer.scaling["default"]).to("cpu", up.dtype)
+                layers[path] = down.to("cpu", copy=True), up
+        names = (name for name, _ in policy.hf_model.named_parameters())
+        is_whole = 2 * len(layers) == sum(".lora_" in n or "trainable_tokens" in n for n in names)
+        is_finite = all(up.isfinite().all() for _, up in layers.values())
+        return cls(layers) if is_whole and is_finite else None
+
     @property
     def size(self) -> int:
         return sum(tensor.numel() for pair in self.layers.values() for tensor in pair)

@@ -16,6 +16,7 @@ from burnish.sampling.local import block_manager
 from burnish.sampling.local.adapters import Adapter, AdapterStack
 from burnish.sampling.local.block_manager import pages_for
 from burnish.sampling.local.model_runner import ModelRunner, UnpackedRunner
+from burnish.sampling.local.prompt_scores import PromptScores, score_prompt
 from burnish.sampling.local.recurrent_runner import RecurrentRunner
 from burnish.sampling.local.sequence import SequenceState, TokenFilter
 from burnish.sampling.protocol import Request, Response, SamplingParams
@@ -104,6 +105,10 @@ class LocalEngine:
         self.session = LocalSession(self)
 
     @property
+    def adapters(self) -> Sequence[Adapter]:
+        return self._runner.steps.adapters.adapters
+
+    @property
     def cache_bytes(self) -> int:
         return self._runner.cache_bytes
 
@@ -160,7 +165,7 @@ class LocalEngine:
         token_filter: TokenFilter | None = None,
     ) -> Generation:
         """Queue a request, from any thread. A filter needs a request with one seed."""
-        if adapter and adapter not in self._runner.steps.adapters.adapters:
+        if adapter and adapter not in self.adapters:
             raise ValueError("the engine has not been given this adapter")
         if request.allowed is not None:
             mask = torch.zeros(self.policy.vocab_size, dtype=torch.bool)
@@ -171,6 +176,14 @@ class LocalEngine:
         ]
         self._waiting.extend(rows)
         return Generation(self, rows)
+
+    def score_prompt(
+        self, request: Request, targets: torch.Tensor, top_k: int, adapter: Adapter | None = None
+    ) -> PromptScores:
+        """Score other tokens at a prompt's last positions, at once and in a pass of its own."""
+        with self._running_model():
+            stack = self._runner.steps.adapters
+            return score_prompt(self.policy, stack, adapter, request, targets, top_k)
 
     def step(self) -> None:
         """Start waiting rows if there is room, or else give the running ones more tokens."""

@@ -28,6 +28,8 @@ class SequenceState:
         self.token_filter = token_filter
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.top_tokens: list[list[int]] = []
+        self.top_logprobs: list[list[float]] = []
         self.entropy = 0.0
         self.routing: Routing | None = None
         self.weight_version = 0  # These weights gave its first token.

@@ -52,7 +52,8 @@ class TokenSampler:
             stops = [[*p.stop_ids, *[-1] * (width - len(p.stop_ids))] for p in params]
             self._stops = self._tensor(stops, torch.int64)
             self._remaining = self._tensor([row.remaining for row in rows], torch.int64)
-        self._drawn: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._top_count = max(row.request.top_logprobs for row in rows)
+        self._drawn: list[tuple[Tensor, ...]] = []
 
     def draw(self, logits: Tensor) -> Tensor:
         """Return each row's next token."""
@@ -70,7 +71,8 @@ class TokenSampler:
                 tokens = scores.argmax(-1).where(self._is_greedy[:, 0], tokens)
         if self._seen is not None:
             self._seen.scatter_(1, tokens[:, None], 1)
-        self._drawn.append((tokens, logprobs.gather(1, tokens[:, None])[:, 0], entropy))
+        top = logprobs.topk(self._top_count) if self._top_count else ()
+        self._drawn.append((tokens, logprobs.gather(1, tokens[:, None])[:, 0], entropy, *top))
         return tokens
 
     def ends(self, tokens: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ class TokenSampler:
     def read_back(self) -> None:
         """Give each row its tokens, up to its end."""
         columns = (torch.stack(column, 1).tolist() for column in zip(*self._drawn, strict=True))
-        for row, tokens, logprobs, entropy in zip(self._rows, *columns, strict=True):
+        for row, tokens, logprobs, entropy, *top in zip(self._rows, *columns, strict=True):
             stops = row.params.stop_ids.intersection(tokens)
             count = min([row.remaining, *(tokens.index(stop) + 1 for stop in stops)])
             if not all(map(math.isfinite, logprobs[:count])):
@@ -89,6 +91,9 @@ class TokenSampler:
                 row.tokens += tokens[:count]
                 row.logprobs += logprobs[:count]
                 row.entropy += sum(entropy[:count])
+                if wanted := row.request.top_logprobs:
+                    row.top_logprobs += [step[:wanted] for step in top[0][:count]]
+                    row.top_tokens += [step[:wanted] for step in top[1][:count]]
 
     def _reshape(self, logits: Tensor) -> Tensor:
         """Apply penalties and filters."""
