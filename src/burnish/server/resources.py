@@ -22,6 +22,7 @@ from burnish.utils.errors import InputError
 
 _MAX_THREADS = 8
 _HOLD_SECONDS = 5.0  # What was recalled for a job is held for it until it asks again.
+_AWAIT_SECONDS = 1.0  # A borrower that waits keeps its place until it asks again.
 HOST_MEMORY_PER_GPU = 2**31  # A plan predicts only the device's.
 
 
@@ -47,7 +48,7 @@ class ResourcePool:
     def __init__(self, settings: ServerSettings, cores: int, gpus: list[str], memory: int) -> None:
         self._settings, self.cores, self.gpus, self.memory = settings, cores, gpus, memory
         self.allocations: set[Allocation] = set()
-        self.lock, self._held_until = threading.Lock(), 0.0
+        self.lock, self._held_until, self._awaited_until = threading.Lock(), 0.0, 0.0
 
     @classmethod
     def detect(cls, settings: ServerSettings) -> Self:
@@ -79,6 +80,8 @@ class ResourcePool:
     def reserve(self, needs: ResourceRequest) -> Allocation | None:
         """Allocate for a job if there is room now. Borrowers in its way are recalled."""
         with self.lock:
+            if self._held_until < time.monotonic() < self._awaited_until:
+                return None
             jobs = [each for each in self.allocations if each.is_job]
             if not self._has_slot(needs, jobs) or not self._has_room(needs, jobs):
                 return None
@@ -90,13 +93,25 @@ class ResourcePool:
             self._held_until = time.monotonic() + _HOLD_SECONDS
             return None
 
-    def borrow(self, gpus: int, memory: int) -> Allocation | None:
-        """Allocate for work that gives way to jobs, if there is room now."""
+    def borrow(
+        self, gpus: int, memory: int, is_waiting: bool = False, has_turn: bool = False
+    ) -> Allocation | None:
+        """Allocate for work that gives way to jobs, if there is room now.
+
+        One that `is_waiting` goes before the next job, and recalls other borrowers, so that all
+        take turns. One that `has_turn` may grow although a job is waiting.
+        """
         needs = ResourceRequest("cuda" if gpus else "cpu", gpus, 1, 0, memory)
         with self.lock:
-            if time.monotonic() < self._held_until or not self._has_room(needs, self.allocations):
+            if time.monotonic() < self._held_until and not has_turn:
                 return None
-            return self._allocate(needs, is_job=False)
+            if self._has_room(needs, self.allocations):
+                return self._allocate(needs, is_job=False)
+            if is_waiting:
+                self._awaited_until = time.monotonic() + _AWAIT_SECONDS
+                for each in self.allocations:
+                    each.is_recalled |= not each.is_job
+            return None
 
     def _has_slot(self, needs: ResourceRequest, jobs: list[Allocation]) -> bool:
         if (most := self._settings.max_running) and len(jobs) >= most:

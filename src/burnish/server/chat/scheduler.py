@@ -6,23 +6,17 @@ import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
-from multiprocessing import Pipe
-from typing import Any
 
 from burnish.chat_api.errors import ChatError
 from burnish.chat_api.request import JsonObject
 from burnish.server import worker_tasks
+from burnish.server.borrowed import INITIAL_MEMORY, BorrowedProcess, ProcessDied
 from burnish.server.chat.request import ChatRequest, model_not_found
-from burnish.server.resources import HOST_MEMORY_PER_GPU, ResourcePool
+from burnish.server.resources import HOST_MEMORY_PER_GPU
 from burnish.server.service import Service
-from burnish.server.settings import ServerSettings
-from burnish.server.workers import child_environment
-from burnish.utils.child_process import ChildProcess
 
 log = logging.getLogger(__name__)
 
@@ -35,58 +29,13 @@ SILENT_SECONDS = 900.0
 _TICK_SECONDS, _HANDOVER_SECONDS = 0.2, 2.0
 
 
-_INITIAL_MEMORY = 2**29
-
-
-class ChatProcess:
-    """It runs on a GPU that no job has, or else on the CPU."""
-
-    def __init__(self, settings: ServerSettings, pool: ResourcePool) -> None:
-        if not (first := pool.borrow(1, HOST_MEMORY_PER_GPU) or pool.borrow(0, _INITIAL_MEMORY)):
-            message = "Jobs hold all of the server's memory. Try again when one has ended."
-            raise ChatError(message, code="out_of_memory", status=503)
-        self._pool, self._allocations = pool, [first]
-        self._sender = ThreadPoolExecutor(1)  # A long message blocks until the child reads it.
-        try:
-            self._pipe, child_end = Pipe()
-            with child_end:
-                environment = child_environment(settings, first.gpus, settings.threads)
-                self.child = ChildProcess(environment, settings.nice, [fd := child_end.fileno()])
-        except BaseException:
-            first.release()
-            raise
-        self.child.start(partial(worker_tasks.serve_chat, fd), partial(log.info, "chat: %s"))
-
-    @property
-    def is_recalled(self) -> bool:
-        return any(allocation.is_recalled for allocation in self._allocations)
-
-    def grow_to(self, memory: int) -> bool:
-        """Return whether the process may hold this much memory in all."""
-        extra = memory - sum(allocation.needs.memory for allocation in self._allocations)
-        if extra > 0 and (allocation := self._pool.borrow(0, extra)):
-            self._allocations.append(allocation)
-            return True
-        return extra <= 0
-
-    def send(self, **message: Any) -> None:
-        self._sender.submit(self._pipe.send, message)
-
-    async def receive(self, timeout: float) -> dict[str, Any] | None:
-        try:
-            is_ready = await asyncio.to_thread(self._pipe.poll, timeout)
-            return self._pipe.recv() if is_ready else None
-        except (EOFError, OSError):
-            message = "The chat process died, perhaps for want of memory. It starts again."
-            raise ChatError(message, status=500) from None
-
-    async def end(self) -> None:
-        try:
-            await asyncio.to_thread(self.child.end)
-        finally:
-            self._sender.submit(self._pipe.close)
-            for allocation in self._allocations:
-                allocation.release()
+def _start_process(service: Service) -> BorrowedProcess:
+    """Start it on a GPU that no job has, or else on the CPU."""
+    pool = service.resources
+    if not (first := pool.borrow(1, HOST_MEMORY_PER_GPU) or pool.borrow(0, INITIAL_MEMORY)):
+        message = "Jobs hold all of the server's memory. Try again when one has ended."
+        raise ChatError(message, code="out_of_memory", status=503)
+    return BorrowedProcess(service.settings, first, worker_tasks.serve_chat, "chat")
 
 
 @dataclass(eq=False)
@@ -119,7 +68,7 @@ class ChatScheduler:
         self._service, self._waiting = service, deque[QueuedChat]()
         self._running: dict[int, QueuedChat] = {}
         self._numbers = count()
-        self._process: ChatProcess | None = None
+        self._process: BorrowedProcess | None = None
         self._working: asyncio.Task[None] | None = None
         self._arrived = asyncio.Event()
 
@@ -168,14 +117,16 @@ class ChatScheduler:
 
     async def _serve(self) -> None:
         """Serve until no chat is running. A failure ends the process, and all of its chats."""
-        service = self._service
         try:
-            self._process = self._process or ChatProcess(service.settings, service.resources)
+            self._process = self._process or _start_process(self._service)
             self._send_waiting()
             await self._relay(self._process)
             return
         except ChatError as error:
             failure = error
+        except ProcessDied:
+            message = "The chat process died, perhaps for want of memory. It starts again."
+            failure = ChatError(message, status=500)
         except Exception:
             log.exception("A chat request failed.")
             failure = ChatError("Chat failed. The log has the cause.", status=500)
@@ -193,7 +144,7 @@ class ChatScheduler:
             self._running[number := next(self._numbers)] = chat = self._waiting.popleft()
             process.send(id=number, request=chat.request, location=chat.location)
 
-    async def _relay(self, process: ChatProcess) -> None:
+    async def _relay(self, process: BorrowedProcess) -> None:
         """Pass the chats' events on. If this raises, the process is of no more use."""
         last_event = last_unrecalled = time.monotonic()
         while self._running:
