@@ -4,9 +4,10 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile --n
 VLLM_ENV ?= .venv-vllm
 LLAMA_CPP_ENV ?= .venv-llama-cpp
 LLAMA_STACK_ENV ?= .venv-llama-stack
+COOKBOOK_ENV ?= .venv-cookbook
 OPENENV_ENV ?= .venv-openenv
 
-.PHONY: install demo test test-quick test-gpu test-engines test-llama-cpp test-llama-stack test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
+.PHONY: install demo test test-quick test-gpu test-engines test-llama-cpp test-llama-stack test-cookbook test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
 
 install: .venv/installed
 
@@ -22,7 +23,7 @@ test: install
 	$(PYTEST) $(ARGS)
 
 test-quick: install
-	$(PYTEST) -m 'not (slow or gpu or engines or llama_cpp or llama_stack or openenv)' $(ARGS)
+	$(PYTEST) -m 'not (slow or gpu or engines or llama_cpp or llama_stack or cookbook or openenv)' $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
@@ -53,6 +54,13 @@ test-openenv: install $(OPENENV_ENV)/installed
 
 $(OPENENV_ENV)/installed: scripts/install_openenv.sh
 	PYTHON='$(PYTHON)' scripts/install_openenv.sh '$(OPENENV_ENV)'
+	touch $@
+
+test-cookbook: install $(COOKBOOK_ENV)/installed
+	BURNISH_TEST_COOKBOOK='$(abspath $(COOKBOOK_ENV))/bin/python' $(BIN)/pytest -m cookbook
+
+$(COOKBOOK_ENV)/installed: scripts/install_cookbook.sh
+	PYTHON='$(BIN)/python' scripts/install_cookbook.sh '$(COOKBOOK_ENV)'
 	touch $@
 
 families: install

@@ -45,8 +45,13 @@ def serve(
         float | None, _option("SECONDS", "For checking a submission. Default: 600.")
     ] = None,
     nice: Annotated[int | None, _option("N", "Jobs' niceness. Default: 5.")] = None,
+    tinker_clients: Annotated[int | None, _option("N", "For each key. Default: 16.")] = None,
+    tinker_timeout: Annotated[
+        float | None, _option("SECONDS", "Until a silent session is freed. Default: 300.")
+    ] = None,
+    tinker_precision: Annotated[str | None, _option("NAME", "auto, fp32, bf16 or fp16.")] = None,
 ) -> None:
-    """Run the job server, with NeMo Customizer's API, Llama Stack's, its own, and a web page."""
+    """Run the job server, with a web page and the APIs of Tinker, NeMo and Llama Stack."""
     with handle_errors("Stopped. Jobs resume from their last checkpoints at the next start."):
         offered = {"dataset": dataset, "reward": reward, "environment": environment}
         offered |= {"tool": tool, "agent": agent}

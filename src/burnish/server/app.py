@@ -16,6 +16,7 @@ from burnish.server.http import ApiSpec, error_response
 from burnish.server.middleware import SecurityMiddleware
 from burnish.server.nemo import hub
 from burnish.server.service import Service
+from burnish.server.tinker import routes as tinker
 from burnish.server.ui import routes as ui
 from burnish.utils.errors import InputError
 from burnish.utils.http_error import HTTPError
@@ -23,6 +24,7 @@ from burnish.utils.http_error import HTTPError
 APIS: list[ApiSpec] = [
     nemo.API,  # Routes are tried in order, and its clients poll most.
     routes.API,
+    tinker.API,
     chat.API,
     ui.API,
     hub.API,

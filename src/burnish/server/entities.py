@@ -62,6 +62,10 @@ class EntityStore:
         """List the entities of a kind, oldest first."""
         return self._select("owner = ? AND kind = ?", [self._key, kind])
 
+    def bodies_of_all_keys(self, kind: str) -> list[dict[str, Any]]:
+        bodies = self._database.column("SELECT body FROM entities WHERE kind = ?", [kind])
+        return [json.loads(body) for body in bodies]
+
     def _select(self, where: str, values: list[str]) -> list[Entity]:
         query = f"SELECT {', '.join(Entity._fields)} FROM entities WHERE {where} ORDER BY rowid"
         rows = map(Entity._make, self._database.read(query, values))

@@ -18,6 +18,7 @@ from burnish.utils.http_error import HTTPError
 
 _AUTHORITY = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d{1,5})?")
 _BASE64_GROWTH = 4 / 3
+_TINKER_PREFIX = "tml-"  # Its SDK sends no key that lacks this.
 
 
 class SecurityMiddleware:
@@ -70,7 +71,7 @@ class SecurityMiddleware:
     async def _caller(self, scope: Scope, headers: Headers) -> str | None:
         """Return the name of the request's key, or None for the user of a server without keys."""
         if self._digests:
-            return self._owner(headers.get("authorization", ""))
+            return self._owner(headers)
         if not await is_same_user(scope["client"], scope["server"]):
             raise HTTPError(
                 403,
@@ -79,11 +80,18 @@ class SecurityMiddleware:
             )
         return None
 
-    def _owner(self, authorization: str) -> str:
-        scheme, _, key = authorization.partition(" ")
+    def _owner(self, headers: Headers) -> str:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        spellings = [key.strip()]
+        if not scheme and (key := headers.get("x-api-key", "")):
+            scheme, spellings = "bearer", [key, key.removeprefix(_TINKER_PREFIX)]
         # Digests have one length, and all are compared, so the time tells nothing of any key.
-        given = _digest(key.strip())
-        owners = [name for name, each in self._digests.items() if hmac.compare_digest(given, each)]
+        owners = [
+            name
+            for given in map(_digest, spellings)
+            for name, each in self._digests.items()
+            if hmac.compare_digest(given, each)
+        ]
         if scheme.lower() != "bearer" or not owners:
             what = "This API key is not known" if key else "This server needs an API key"
             raise HTTPError(401, f"{what}. Send one as `Authorization: Bearer KEY`.")

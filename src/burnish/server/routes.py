@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from io import BytesIO
+from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
@@ -167,7 +168,14 @@ def samples(
 def model_archive(job_id: str, service: ServiceDep) -> Response:
     """Stream the finished model's files as a tar archive."""
     folder, rewritten = service.model_files(job := service.get(job_id))
-    sizes = sizes_in(folder) | {path: len(content) for path, content in rewritten.items()}
+    return tar_response(f"{job.id}.tar", folder, sizes_in(folder), rewritten)
+
+
+def tar_response(
+    name: str, folder: Path, sizes: dict[str, int], rewritten: dict[str, bytes]
+) -> Response:
+    """Stream the files that have `sizes`, some with other content than they have in the folder."""
+    sizes = sizes | {path: len(content) for path, content in rewritten.items()}
     # tarfile's own streaming could not state the length, which shows a download's progress.
     headers, padding, end = {}, {}, bytes(2 * tarfile.BLOCKSIZE)
     for path, size in sizes.items():
@@ -184,7 +192,7 @@ def model_archive(job_id: str, service: ServiceDep) -> Response:
         yield end
 
     length = sum(sizes.values()) + sum(map(len, [*headers.values(), *padding.values(), end]))
-    download = f'attachment; filename="{job.id}.tar"'
+    download = f'attachment; filename="{name}"'
     http_headers = {"content-length": str(length), "content-disposition": download}
     return StreamingResponse(chunks(), headers=http_headers, media_type="application/x-tar")
 

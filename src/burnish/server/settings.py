@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
@@ -65,6 +65,11 @@ class ServerSettings(BaseConfig):
     plan_timeout: Positive = 600.0
     nice: Annotated[Natural, Field(le=19)] = 5
     """How much lower the priority of jobs is than the server's."""
+    tinker_clients: Count = 16
+    """The training clients that one key may have at once."""
+    tinker_timeout: Positive = 300.0
+    """Seconds of silence after which a Tinker session is saved and freed."""
+    tinker_precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
     @property
     def is_loopback(self) -> bool:

@@ -95,6 +95,13 @@ def serve_chat(descriptor: int) -> None:
         ChatWorker(descriptor).serve()
 
 
+def serve_tinker(location: str, precision: str, scratch: Path, descriptor: int) -> None:
+    with ConsoleLogHandler():
+        with fast_imports():
+            from burnish.server.tinker.worker import TinkerWorker
+        TinkerWorker(location, precision, scratch, descriptor).serve()
+
+
 @contextmanager
 def _caching_in(folder: Path) -> Iterator[None]:
     """Set the data cache in the environment, so that the other ranks of a job inherit it."""

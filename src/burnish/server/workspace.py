@@ -27,6 +27,8 @@ from burnish.server.resources import ResourcePool
 from burnish.server.settings import SNAPSHOTS, ServerSettings
 from burnish.server.snapshots import SnapshotStore
 from burnish.server.store import JobStore
+from burnish.server.tinker import checkpoints
+from burnish.server.tinker.checkpoints import CheckpointStore
 from burnish.server.uploads import UploadStore
 from burnish.storage.samples import is_tool_error
 from burnish.utils.errors import InputError, did_you_mean
@@ -35,7 +37,7 @@ from burnish.utils.http_error import HTTPError
 DATABASE = "server.sqlite"
 _LOCK_FILE = "server.lock"
 _KEYS_UPLOADS = "uploads-by-key"
-_FOLDERS = ("jobs", "scratch", SNAPSHOTS, "uploads", _KEYS_UPLOADS)
+_FOLDERS = ("jobs", "scratch", SNAPSHOTS, "uploads", _KEYS_UPLOADS, checkpoints.FOLDER)
 _SAVE_MINUTES = 10
 
 
@@ -47,14 +49,14 @@ class Workspace:
 
     def __init__(self, settings: ServerSettings) -> None:
         self.settings, self.redactor = settings, Redactor(settings)
-        self._jobs, self._scratch = settings.dir / "jobs", settings.dir / "scratch"
+        self._jobs, self.scratch = settings.dir / "jobs", settings.dir / "scratch"
         self._metrics, self.resources = MetricsCache(), ResourcePool.detect(settings)
         self._episodes = EpisodeIndexes()
         with ExitStack() as cleanup:
             cleanup.callback(_lock(settings.dir).release)
             database = cleanup.enter_context(closing(Database(settings.dir / DATABASE)))
             self.store, self.entities = JobStore(database), EntityStore(database)
-            self.snapshots = SnapshotStore(settings.dir / SNAPSHOTS, self._scratch, self.store)
+            self.snapshots = SnapshotStore(settings.dir / SNAPSHOTS, self.scratch, self.store)
             self._prepare_folder()
             self.quota = Quota(settings, self._folders_of)
             self.datasets = DatasetStore(database, self._open_uploads(), settings.datasets)
@@ -63,6 +65,10 @@ class Workspace:
     @property
     def key(self) -> str | None:
         return self.store.key
+
+    @property
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.entities, self.settings.dir / checkpoints.FOLDER)
 
     def for_key(self, key: str | None) -> Self:
         """Return a view with only the jobs, datasets and records that this key can reach."""
@@ -78,7 +84,7 @@ class Workspace:
 
     def delete(self, name: str) -> JobRecord:
         """Delete a job with its files."""
-        aside = self._scratch / (job := self._get_writable(name)).id
+        aside = self.scratch / (job := self._get_writable(name)).id
 
         def set_aside() -> None:  # Whatever is there goes at the next start, should we die.
             with suppress(FileNotFoundError):
@@ -195,7 +201,7 @@ class Workspace:
         limit, claim = self.settings.max_upload, self.quota.claim
         return {
             owner: UploadStore(
-                self._uploads_folder(owner), self._scratch, limit, partial(claim, owner)
+                self._uploads_folder(owner), self.scratch, limit, partial(claim, owner)
             )
             for owner in {None, *self.settings.keys, *stored}
         }
@@ -203,11 +209,13 @@ class Workspace:
     def _folders_of(self, owner: str | None) -> list[Path]:
         jobs, snapshots = self.store.holdings(owner)
         kept = [self.snapshots.folder / name for name in snapshots]
+        saved = CheckpointStore(self.entities.for_key(owner or ""), self.checkpoints.root)
+        kept += map(saved.folder, saved.all())
         return [self._uploads_folder(owner), *(self._jobs / job for job in jobs), *kept]
 
     def _prepare_folder(self) -> None:
         """Close the folder to other users, and clear what a server left when it died."""
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         root = self.settings.dir
         for name in _FOLDERS:
             (root / name).mkdir(exist_ok=True)
@@ -216,6 +224,7 @@ class Workspace:
         for path in ours | ({root} if ours >= {*root.iterdir()} else set()):
             path.chmod(path.stat().st_mode & ~0o077)
         self.snapshots.sweep()
+        self.checkpoints.sweep()
 
 
 def _lock(folder: Path) -> FileLock:

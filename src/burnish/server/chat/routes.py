@@ -15,6 +15,7 @@ from burnish.server.chat.request import ChatRequest, model_not_found
 from burnish.server.chat.scheduler import ChatScheduler, QueuedChat
 from burnish.server.http import ApiSpec, Json, ServiceDep, read_json
 from burnish.server.service import Service
+from burnish.server.tinker.checkpoints import SCHEME
 from burnish.utils.http_error import HTTPError
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ def _queued_chat(request: ChatRequest, service: Service) -> QueuedChat:
     if request.model in models:
         return QueuedChat(request, models[request.model], is_job_result=False)
     try:
+        if request.model.startswith(SCHEME):
+            folder = service.checkpoints.folder(service.checkpoints.get(request.model))
+            return QueuedChat(request, str(folder), is_job_result=True)
         job = service.get_completed(request.model)
     except HTTPError as error:
         if error.status != 404:
