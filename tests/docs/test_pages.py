@@ -107,7 +107,8 @@ def check_command(arguments):
     given = command.make_context(command.name, list(rest)).params
     overrides = given.get("overrides") or ()
     if arguments[0] in ("train", "plan"):
-        burnish.load_recipe(given["recipe"], overrides)
+        # A pattern stands for a folder that an earlier command wrote.
+        burnish.load_recipe(given["recipe"].rpartition("*/")[2], overrides)
     elif arguments[:2] == ["jobs", "submit"] and given["file"] in (*STAND_INS, "sft", "grpo"):
         burnish.load_recipe(given["file"], overrides)
     elif arguments[0] == "sweep":
