@@ -202,6 +202,18 @@ def test_a_greedy_reply_is_that_of_transformers(create, model_folder, penalty):
     assert usage.total_tokens == prompt + 12
 
 
+def test_the_likeliest_tokens_are_those_of_transformers(create, model_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := model_folder())
+    prompt = tokenizer.apply_chat_template(ASK, add_generation_prompt=True, return_tensors="pt")
+    more = {"output_logits": True, "return_dict_in_generate": True}
+    logits = tiny.plain(folder).generate(**prompt, max_new_tokens=4, do_sample=False, **more).logits
+    (choice,) = create(max_tokens=4, logprobs=True, top_logprobs=3).choices
+    for token, step in zip(choice.logprobs.content, logits, strict=True):
+        values, ids = step[0].log_softmax(-1).topk(3)
+        assert [t.token for t in token.top_logprobs] == tokenizer.convert_ids_to_tokens(ids)
+        assert [t.logprob for t in token.top_logprobs] == pytest.approx(values.tolist(), abs=1e-4)
+
+
 def test_a_job_answers_by_its_id_and_its_name_until_it_is_deleted(server, create, model_folder):
     lora = {"model": {"name": "tiny", "lora": {"rank": 4}}, "optimizer": {"lr": 0.05}}
     job = server.submit(job_servers.SFT | lora, output_model="team/tuned")["id"]
@@ -380,7 +392,7 @@ def test_an_answer_that_fits_its_format_stays_as_the_model_wrote_it(create):
 )
 def test_any_other_answer_is_sampled_again_after_the_reasoning(create, model, text):
     asked = {"model": f"{model}-json", "response_format": in_format(SIZE), "logprobs": True}
-    asked |= {"n": 3, "temperature": 1, "seed": 0, "max_tokens": 60}
+    asked |= {"n": 3, "temperature": 1, "seed": 0, "max_tokens": 60, "top_logprobs": 2}
     chunks = list(create(text, **asked, stream=True))
     for choice in create(text, **asked).choices:
         content = choice.message.content
@@ -388,6 +400,7 @@ def test_any_other_answer_is_sampled_again_after_the_reasoning(create, model, te
         assert (choice.message.reasoning_content, joined(chunks, choice.index)) == ("Hm", content)
         spelled = "".join(token.token for token in choice.logprobs.content)
         assert spelled.endswith(content) and "No" not in spelled
+        assert {len(token.top_logprobs) for token in choice.logprobs.content} == {2}
 
 
 def test_an_answer_is_given_up_as_soon_as_it_cannot_fit(create):
@@ -485,7 +498,7 @@ def test_an_image_url_is_refused_and_never_fetched(create):
         ({"n": 9}, "n", "less than or equal to 8"),
         ({"stop": ""}, "stop[0]", "at least 1"),
         ({"presence_penalty": 0.5}, "presence_penalty", "Use repetition_penalty"),
-        ({"top_logprobs": 2}, "top_logprobs", "not supported"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"logit_bias": {"1": 5}}, "logit_bias", "not supported"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "json_schema"),
         ({"response_format": in_format({"not": {"type": "null"}})}, "response_format", "enforced"),

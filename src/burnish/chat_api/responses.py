@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from burnish.chat_api.errors import ChatError, error_body
 from burnish.chat_api.request import BaseChatRequest, JsonObject
 
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI's API uses this.
+
 
 def piece(
     index: int,
@@ -38,8 +40,13 @@ def with_text_arguments(function: JsonObject) -> JsonObject:
     return {"name": function["name"], "arguments": arguments}
 
 
-def token_logprob(token: str, logprob: float) -> JsonObject:
-    return {"token": token, "bytes": list(token.encode()), "top_logprobs": [], "logprob": logprob}
+def token_logprob(
+    token: str, logprob: float, likeliest: Iterable[tuple[str, float]] = ()
+) -> JsonObject:
+    def entry(text: str, value: float) -> JsonObject:
+        return {"token": text, "bytes": list(text.encode()), "logprob": max(value, _LOWEST_LOGPROB)}
+
+    return entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in likeliest]}
 
 
 def usage(prompt: int, reply: int) -> JsonObject:

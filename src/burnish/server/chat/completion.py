@@ -32,7 +32,9 @@ class ChatCompletion:
         self.model, self.name, self._prompt = model, request.model, prompt
         seed = secrets.randbits(63) if request.seed is None else request.seed
         seeds = tuple(derive_seed(seed, index) for index in range(request.n))
-        self._request = Request(prompt.tokens, seeds, prompt.images)
+        self._request = Request(
+            prompt.tokens, seeds, prompt.images, top_logprobs=request.top_logprobs
+        )
         self._params = SamplingParams(
             max_new_tokens=_max_new_tokens(request, len(prompt.tokens), model.context),
             stop_ids=model.stop_ids,
@@ -117,7 +119,9 @@ class ChatCompletion:
         start, choice.is_truncated = len(choice.text.text), True
         if (room := self._params.max_new_tokens - len(choice.tokens)) < 1:
             return ""
-        request = Request((*self._prompt.tokens, *choice.tokens), (seed,), self._prompt.images)
+        request = replace(
+            self._request, prompt=(*self._prompt.tokens, *choice.tokens), seeds=(seed,)
+        )
         params = replace(self._params, max_new_tokens=room)
         self._generation = generation = engine.submit(self.model, request, params, allowed)
         while not generation.done():
@@ -169,8 +173,16 @@ class _Choice:
     def add(self, row: SequenceState, index: int) -> None:
         self.tokens.append(row.tokens[index])
         if row.tokens[index] not in row.params.stop_ids:
+            likeliest = self._likeliest(row, index) if self._request.top_logprobs else ()
             token = self.text.add(row.tokens[index])
-            self._logprobs.append(responses.token_logprob(token, row.logprobs[index]))
+            self._logprobs.append(responses.token_logprob(token, row.logprobs[index], likeliest))
+
+    def _likeliest(self, row: SequenceState, index: int) -> list[tuple[str, float]]:
+        """Each is decoded after the token before it, since its spacing may depend on that."""
+        before, decode = self.tokens[-2:-1] or [*self._prompt.tokens[-1:]], self._parser.decode
+        start = len(decode(before).rstrip("\ufffd"))
+        texts = (decode([*before, token])[start:] for token in row.top_tokens[index])
+        return [*zip(texts, row.top_logprobs[index], strict=True)]
 
     def parsed(self) -> ParsedReply:
         return self._parser.parse(self._prompt.text, self.text.text, self._prompt.tools)

@@ -7,14 +7,13 @@ from pydantic import Field, model_validator
 from burnish.chat_api.errors import ChatError
 from burnish.chat_api.request import BaseChatRequest
 
-_MAX_CHOICES = 8
+_MAX_CHOICES, _MAX_TOP_LOGPROBS = 8, 20
 
 _USE_REPETITION_PENALTY = "Use repetition_penalty, above 1, to discourage repeats."
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     # The values at which each does nothing, and what to do instead.
     "frequency_penalty": ((0,), _USE_REPETITION_PENALTY),
     "presence_penalty": ((0,), _USE_REPETITION_PENALTY),
-    "top_logprobs": ((0,), "logprobs gives those of the tokens that were drawn."),
     "functions": (([],), "Use tools."),
     "function_call": (("none",), "Use tool_choice."),
     "logit_bias": (({},), "Remove it."),
@@ -38,6 +37,7 @@ class ChatRequest(BaseChatRequest):
     repetition_penalty: float = Field(default=1.0, ge=0.1, le=10)
     seed: int | None = None
     n: int = Field(default=1, ge=1, le=_MAX_CHOICES)
+    top_logprobs: int = Field(default=0, ge=0, le=_MAX_TOP_LOGPROBS)
     user: str | None = Field(default=None, max_length=256)
     """This goes to the server's log."""
 
@@ -55,6 +55,8 @@ class ChatRequest(BaseChatRequest):
     def _agrees_with_itself(self) -> Self:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise ChatError("Give max_tokens or max_completion_tokens, not both.", "max_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise ChatError("top_logprobs needs logprobs: true.", "top_logprobs")
         if self.stream_options and not self.stream:
             raise ChatError("stream_options needs stream: true.", "stream_options")
         return self
