@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tarfile
 import threading
 from contextlib import contextmanager
@@ -762,6 +763,44 @@ def test_a_half_typed_job_is_kept_until_it_is_given_up(page):
     press(page, "Forget key")
     sign_in(page, OTHER_KEY)
     expect(field(page, "Name")).to_have_value("")
+
+
+def test_tinker_checkpoints_are_chatted_with_downloaded_and_deleted(browser, server, pairs_job):
+    adapter = server.service.model_folder(server.service.get(pairs_job["id"]))
+    store, run = server.service.for_key("team").checkpoints, f"{'f' * 32}:train:0"
+    for number in range(21):
+        shutil.copytree(adapter, folder := store.new_folder())
+        store.add(run, f"sampler_weights/n{number}", folder, {"base_model": "tiny"}, ttl=3600)
+    with (
+        signed_in(browser, server, KEY, NARROW) as page,
+        signed_in(browser, server, OTHER_KEY) as other,
+    ):
+        section = page.get_by_label("Tinker checkpoints")
+        expect(section.locator("tbody tr")).to_have_count(20)
+        assert_fits(page)
+        press(page, "Older")
+        expect(section.locator("td b")).to_have_text(["sampler_weights/n0"])
+        with page.expect_download() as started:
+            press(page, "Download")
+        with tarfile.open(started.value.path()) as archive:
+            weights = archive.extractfile("adapter_model.safetensors").read()
+        assert weights == (adapter / "adapter_model.safetensors").read_bytes()
+        press(page, "Delete")
+        press(page, "Delete the checkpoint")
+        expect(section.locator("tbody tr")).to_have_count(20)
+        assert len(store.all()) == 20
+
+        section.get_by_role("link", name="Chat with it").first.click()
+        field(page, "Longest reply").fill("2")
+        page.get_by_role("textbox", name="Message").fill("hi")
+        with page.expect_request("**/chat/completions") as sent:
+            press(page, "Send")
+        expect(page.locator(".message small")).to_contain_text("tokens")
+        assert sent.value.post_data_json["model"] == f"tinker://{run}/sampler_weights/n20"
+        assert_fits(page)
+        expect(other.get_by_label("Tinker checkpoints")).to_be_hidden()
+    for checkpoint in store.all():
+        store.delete(checkpoint)
 
 
 def test_a_new_job_outlasts_a_restart_of_the_server(page):

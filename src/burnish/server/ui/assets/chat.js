@@ -47,12 +47,21 @@ export async function showChat(view, { query, signal }) {
 }
 
 async function modelOptions(chosen, signal) {
-  const [registry, jobs] = await Promise.all([
+  const [registry, jobs, { checkpoints }] = await Promise.all([
     call("api/v1/registry", { signal }),
     finishedJobs(chosen, signal),
+    call("api/v1/checkpoints", { signal }),
   ]);
+  // A name that is not listed stays chosen, so that no other model answers in its place.
+  const isListed = registry.models.includes(chosen) || jobs.some((job) => job.id === chosen);
+  const paths = checkpoints.map((checkpoint) => checkpoint.tinker_path);
+  if (chosen && !isListed && !paths.includes(chosen)) paths.push(chosen);
   const groups = {
     "Results of jobs": jobChoices(jobs.filter((job) => canChat(job, registry))),
+    "Tinker checkpoints": paths.map((path) => [
+      path,
+      path.replace(/^tinker:..(.{8}).*?\/(.*)/, "$2 ($1)"),
+    ]),
     "Base models": registry.models.map((name) => [name, name]),
   };
   const choice = ([value, label]) => h("option", { value, selected: value === chosen }, label);

@@ -2,6 +2,7 @@
 
 import { call, isOver, poll } from "./api.js";
 import { labelsOf } from "./catalog.js";
+import { Checkpoints } from "./checkpoints.js";
 import { MAX_COMPARED } from "./compare.js";
 import { badge, empty, fill, h, update } from "./dom.js";
 import { count, moment, number } from "./format.js";
@@ -24,7 +25,8 @@ export async function showJobs(view, { query, signal }) {
     h("div", { class: "actions" }),
   ];
   const heading = h("div", { class: "heading" }, h("h1", {}, "Jobs"), filters(status));
-  fill(view, heading, compare, table.element, footer);
+  const checkpoints = new Checkpoints(signal);
+  fill(view, heading, compare, table.element, footer, checkpoints.element);
 
   const wanted = new URLSearchParams({ offset: (page - 1) * PAGE_SIZE, limit: PAGE_SIZE });
   if (status) wanted.set("status", status);
@@ -59,6 +61,7 @@ export async function showJobs(view, { query, signal }) {
     table.show(rows);
     showTicks();
     update(footer, total ? pager(status, page, total) : nothing(status));
+    if (!status && page === 1) await checkpoints.refresh();
   });
 }
 
