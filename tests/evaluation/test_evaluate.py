@@ -15,7 +15,7 @@ from burnish import InputError, Interrupted
 from burnish.cli.app import app
 from burnish.config.task_loader import load_tasks, with_override
 from burnish.evaluation.api import check_tasks, read_evaluation
-from burnish.sampling import LocalEngine
+from burnish.sampling.local.engine import LocalSession
 from burnish.utils import interrupt
 from burnish.utils.errors import ServiceUnavailable
 from tests.helpers import tiny
@@ -41,13 +41,13 @@ def _sums(tmp_path, monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The number of prompts in each call of the local engine."""
-    calls, original = [], LocalEngine.sample
+    calls, original = [], LocalSession.__call__
 
     def counting(self, requests, settings):
         calls.append(len(requests))
         return original(self, requests, settings)
 
-    monkeypatch.setattr(LocalEngine, "sample", counting)
+    monkeypatch.setattr(LocalSession, "__call__", counting)
     return calls
 
 
