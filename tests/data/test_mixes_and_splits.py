@@ -75,3 +75,27 @@ def test_flags():
         load(flagged, drop_if="bda")
     with pytest.raises(InputError, match="row 1: 'bad' must be true or false, not 'maybe'"):
         load([flagged[0] | {"bad": "maybe"}], drop_if="bad")
+
+
+@pytest.mark.parametrize(("limit", "count"), [(7, 7), (12, 12), (99, 25), ("50%", 12), ("1%", 1)])
+def test_a_limit_takes_the_first_rows_of_all_a_sources_files(tmp_path, limit, count):
+    write_rows(tmp_path / "a.jsonl", rows(25)[:10])
+    write_rows(tmp_path / "b.jsonl", rows(25)[10:])
+    assert len(load(str(tmp_path))["train"]) == 25  # This is now cached.
+    part = load({"path": str(tmp_path), "limit": limit})["train"]
+    assert texts(part) == texts(load(rows(count))["train"])
+
+
+@pytest.mark.parametrize("limit", [2, "50%"])
+def test_a_limit_counts_conversations_and_reads_no_later_bad_row(tmp_path, limit):
+    lines = [f"{n},{role},text {n}" for n in range(4) for role in ("user", "assistant")]
+    lines[-1] = "3,nobody,text"
+    (path := tmp_path / "chats.csv").write_text("\n".join(["conversation_id,role,content", *lines]))
+    part = load({"path": str(path), "limit": limit})["train"]
+    assert len(part) == 2 and "text 1" in marked(part[1].sequences[0])
+
+
+@pytest.mark.parametrize("limit", [0, 0.1, "0%", "101%", "all", True])
+def test_a_limit_is_a_count_or_a_percentage(limit):
+    with pytest.raises(ValueError, match="a number of rows, or a whole percentage"):
+        load({"path": "rows.jsonl", "limit": limit})

@@ -1,5 +1,6 @@
 """A recipe's `data` section."""
 
+import re
 from collections.abc import Mapping
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from burnish.config.fields import BaseConfig, BelowOne, Location, OneOrMore, Positive, Text
+from burnish.config.fields import BaseConfig, BelowOne, Count, Location, OneOrMore, Positive, Text
 from burnish.config.markers import OperatorOnly, ServerRule, ServerSafe, Template
 
 TASK_PREFIX = "task:"
@@ -77,10 +78,21 @@ class SourceConfig(BaseConfig):
     """The branch, tag or commit of a Hub dataset."""
     split: ServerSafe[Text | None] = None
     """The split of a Hub dataset, a folder or a task."""
+    limit: ServerSafe[Count | Text | None] = None
+    """Read only the first rows: a number of them, or a share such as 10%."""
     weight: Positive | None = None
     """In a mix: this source's share of the rows, relative to the others' weights."""
     columns: ColumnsConfig | None = None
     """Replaces data.columns for this source."""
+
+    @field_validator("limit", mode="before")
+    @classmethod
+    def _rows_or_share(cls, value: Any) -> Any:
+        if value is None or re.fullmatch(r"(100|[1-9]\d?)%", str(value)):
+            return value
+        if not re.fullmatch(r"[1-9]\d{0,17}", str(value)):
+            raise ValueError("give a number of rows, or a whole percentage such as 10%")
+        return int(value)
 
 
 class InlineRows:

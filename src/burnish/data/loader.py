@@ -1,7 +1,9 @@
 """The one reader, which turns a source's rows into messages for every method."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -65,6 +67,7 @@ class SourceLoader:
         # A task keeps even its marked prompts, since leaving one out could raise a score.
         self._honors_flags = role != "task" or row_kind != "prompts"
         self._needs_prompt = needs_prompt
+        self._limit = source.limit if isinstance(source, SourceConfig) else None
         names = chain(self.columns.named.values(), KNOWN_NAMES, *TABLE_NAMES.values())
         self._names = {*map(normalize_name, names)}
         self._unseen = {name: use for use, name in self.columns.named.items()}
@@ -72,7 +75,7 @@ class SourceLoader:
 
     def digest(self) -> list[str]:
         """Hash the rows, and the contents and paths of their images."""
-        digest = xxhash.xxh3_128()
+        digest = xxhash.xxh3_128(str(self._limit or "").encode())
         for stream, folder in self._streams() if self._images else ():
             for _, row in stream:
                 images = []
@@ -83,8 +86,10 @@ class SourceLoader:
         return [self._raw.digest(), digest.hexdigest()]
 
     def __iter__(self) -> Iterator[ParsedRow]:
-        drop_if = self._settings.drop_if
+        drop_if, left = self._settings.drop_if, self._rows_to_read()
         for stream, folder in self._streams():
+            if not left:
+                break
             records, columns = self._whole_rows(stream)
             parser = RowParser(
                 self._kind, columns, drop_if, self._placed, self._honors_flags, self._needs_prompt
@@ -95,6 +100,8 @@ class SourceLoader:
                         yield from self._parse(parser, place, row, columns, folder)
                 except ROW_ERRORS as cause:
                     self.stats.reject(place, cause)
+                if not (left := left - 1):
+                    break
         # A column may be missing from some rows. Missing from all, its name is a mistake.
         for column, use in self._unseen.items():
             if self._first_row is not None:
@@ -110,6 +117,17 @@ class SourceLoader:
                 yield place, images.attach(example) if images else example
             except ROW_ERRORS as cause:
                 self.stats.reject(place, cause)
+
+    def _rows_to_read(self) -> float:
+        """A share is rounded as `datasets` rounds a split such as train[:10%]."""
+        if not isinstance(self._limit, str):
+            return self._limit or math.inf
+        counter = copy(self)
+        counter.stats = RowStats(
+            skips_bad_rows=True
+        )  # The rows are counted again as they are read.
+        total = sum(1 for stream, _ in self._streams() for _ in counter._whole_rows(stream)[0])
+        return max(1, round(int(self._limit[:-1]) * total / 100))
 
     def _streams(self) -> Iterator[tuple[Iterator[RawRow], Path]]:
         """Yield each stream of rows, with the folder that its images' paths start from."""
