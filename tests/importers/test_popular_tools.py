@@ -185,7 +185,8 @@ def fields_with(result, fate):
             UNSLOTH + "trainer = SFTTrainer(model, train_dataset=rows, args=SFTConfig(\n"
             "  bf16=is_bfloat16_supported()))\ntrainer = train_on_responses_only(trainer)",
             "model.lora: {rank: 32, alpha: 16}, model.quantization: nf4, method: {name: sft},"
-            "train: {epochs: 3, batch_size: 8, max_length: 4096, seed: 3407}, data.train: me/chats,"
+            "train: {epochs: 3, batch_size: 8, max_length: 4096, seed: 3407},"
+            "data.train: {path: me/chats, limit: 100},"
             "optimizer: {name: adamw8bit, lr: 5e-5, weight_decay: 0.001, schedule: linear,"
             " warmup_ratio: 0.1}",
         ),
@@ -227,7 +228,7 @@ def test_the_defaults_are_those_of_the_installed_trl_and_peft():
 
 def test_what_changes_learning_is_named_and_speed_takes_one_line():
     result = imported(
-        AXOLOTL + "datasets: [{path: a/b, split: 'train[:5%]', type: alpaca, train_on_eos: last}]\n"
+        AXOLOTL + "datasets: [{path: a/b, split: 'train[5%:]', type: alpaca, train_on_eos: last}]\n"
         "sample_packing: true\nneftune_noise_alpha: 5\nload_in_8bit: false\nnum_epoch: 2\n"
         "adapter: lora\nlora_target_modules: 'layers.[0-3].q_proj'\nlr_scheduler: rex\n"
         "flash_attention: true\nlogging_steps: 1\ngradient_checkpointing: true"
@@ -237,6 +238,29 @@ def test_what_changes_learning_is_named_and_speed_takes_one_line():
     assert fields_with(result, "differs") >= {"sample_packing", "datasets.type", "micro_batch_size"}
     assert "Did you mean 'num_epochs'?" in result.summary()
     assert "flash_attention, logging_steps, gradient_checkpointing: These only" in result.summary()
+
+
+def test_a_limit_on_rows_is_carried_over():
+    sliced = "datasets: [{path: a/b, split: 'extra[:5%]'}, {path: c.json, split: 'train[0:20]'}]"
+    result = imported(AXOLOTL + sliced)
+    check(result, "data.train: [{path: a/b, split: extra, limit: 5%}, {path: c.json, limit: 20}]")
+    assert not fields_with(result, "lost")
+    result = imported(FACTORY + "max_samples: 9\neval_dataset: a")
+    check(result, "data.train: {path: data/a.json, limit: 9}, data.eval.limit: 9")
+    result = imported(VERL + "data.train_max_samples=9")
+    check(result, "data.train: {path: t.parquet, limit: 9}")
+    assert "data.train_max_samples" in fields_with(result, "differs")
+    check(imported(VERL + "data.train_max_samples=-1"), "data.train: t.parquet")
+
+
+def test_gpus_that_share_their_rows_do_not_multiply_the_batch():
+    config = (
+        AXOLOTL + ROWS + "micro_batch_size: 3\ncontext_parallel_size: 2\ntensor_parallel_size: 2"
+    )
+    check(imported(config, "parallel.processes=8"), "train.batch_size: 6")
+    check(imported(config), "train.batch_size: 3")
+    with pytest.raises(burnish.InputError, match="does not divide the 6 processes"):
+        imported(config, "parallel.processes=6")
 
 
 def test_the_user_supplies_the_trainer_and_the_number_of_gpus():

@@ -8,7 +8,7 @@ from typing import Any
 from burnish.config.fields import Count, Fraction, Natural, NonNegative, as_list
 from burnish.importers import common, hf_trainer, trl
 from burnish.importers.hf_trainer import EVALUATES, LORA, OWN_TEMPLATE, SFT, Preset
-from burnish.importers.result import Ignored, Imported, Unsupported
+from burnish.importers.result import Ignored, Imported, Invalid, Unsupported
 from burnish.importers.table import Entry, Group, ImportTable, RecipeBuilder, choose, translate
 
 _MARKS = {"datasets", "pretraining_dataset", "sequence_len", "micro_batch_size", "adapter"}
@@ -124,6 +124,15 @@ def _total_batch(rows: int, draft: RecipeBuilder) -> int:
     return rows * (draft.get("parallel.processes") or 1)
 
 
+def _shared_batch(size: int, draft: RecipeBuilder) -> int | None:
+    """So many GPUs share their rows, so the batch is divided by it."""
+    if size == 1 or not (processes := draft.get("parallel.processes")):
+        return None
+    if processes % (draft["tensor_parallel_size"] * draft["context_parallel_size"]):
+        raise Invalid(f"it does not divide the {processes} processes.")
+    return draft.get("train.batch_size") // size
+
+
 def _finish(draft: RecipeBuilder) -> None:
     if draft.get("optimizer.warmup_ratio") and not draft.given.keys() & {
         "warmup_ratio",
@@ -146,6 +155,8 @@ FIRST = [
 ]
 LAST = [
     Entry("batch_size", Count, "train.batch_size", _total_batch),
+    Entry("tensor_parallel_size", Count, "train.batch_size", _shared_batch, default=1),
+    Entry("context_parallel_size", Count, "train.batch_size", _shared_batch, default=1),
     Entry("lora_target_linear", bool, "model.lora.target_modules", _all_linear, when=LORA),
     Entry("lora_model_dir", str, "model.name", common.indirect, doc="That adapter is continued."),
     Entry("tokenizer_config", str, "model.tokenizer"),
@@ -199,7 +210,7 @@ GROUPS = [
         "tokens added_tokens_overrides unfrozen_parameters qat relora lisa_n_layers peft use_dft "
         "use_eaft lr_groups cosine_constant_lr_ratio dataset_exact_deduplication reinit_weights "
         "curriculum_sampling early_stopping_patience hub_model_id gptq fp8 model_config "
-        "process_reward_model",
+        "process_reward_model liger_use_token_scaling s2_attention",
     ),
     Group(
         common.SPEED,

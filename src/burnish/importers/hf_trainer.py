@@ -23,7 +23,7 @@ from burnish.importers.table import Condition, Entry, Group, ImportTable, Recipe
 Preset = Mapping[str, Any]
 """The user's `method.name` and `parallel.processes`, which a config may leave to its command."""
 
-WHOLE = "Burnish reads every row. To train on fewer, set train.steps or cut the file."
+LIMIT_EACH = "The limit on rows applies to each file, rather than to all of them together."
 OWN_TEMPLATE = "Burnish uses the model's own chat template, or ChatML if it has none."
 LORA = Condition(lambda draft: draft.get("model.lora") is not None, "There is no adapter.")
 SFT = Condition(lambda draft: draft.get("method.name") == "sft", "Only SFT reads it.")
@@ -56,16 +56,21 @@ def sources(field: str, spec: Mapping[str, Any], draft: RecipeBuilder) -> list[d
     if not isinstance(path, str):
         raise Invalid("each dataset needs a path.")
     split = str(spec.get("split") or "train")
-    if sliced := re.search(r"[\[+]", split):
-        draft.note(field, f"Of {split}, {WHOLE}", "lost")
-        split = split[: sliced.start()]
-    rest = {key: spec[key] for key in ("weight", "columns") if spec.get(key)}
+    rest = {key: spec[key] for key in ("limit", "weight", "columns") if spec.get(key)}
+    if first := re.fullmatch(r"\w+\[(?:0%?)?:([1-9]\d*%?)\]", split.replace(" ", "")):
+        rest["limit"] = int(first[1]) if first[1].isdecimal() else first[1]
+    elif re.search(r"[\[+]", split):
+        text = f"Burnish reads all of one split, or its first rows, and not {split:.60}."
+        draft.note(field, text, "lost")
+    split = re.split(r"[\[+]", split)[0]
     if spec.get("data_dir"):
         draft.note(field, f"Burnish reads all of {path}, not one folder of it.", "lost")
     if files := files.get(split) if isinstance(files, Mapping) else files:
         is_local = path in _BUILDERS or path.startswith((".", "/", "~")) or path.count("/") != 1
         hub = f"https://huggingface.co/datasets/{path}/resolve/{spec.get('revision') or 'main'}/"
-        names = map(str, files if isinstance(files, list) else [files])
+        names = [*map(str, files if isinstance(files, list) else [files])]
+        if names[1:] and "limit" in rest:
+            draft.note(field, LIMIT_EACH)
         return [{"path": name if is_local else hub + name, **rest} for name in names]
     if path in _BUILDERS:
         raise Unsupported(f"It names no file for the split {split}.")

@@ -98,8 +98,9 @@ def _datasets(field: str, to: str) -> Entry:
             for spec, weight in zip(specs, weights, strict=True):
                 spec["weight"] = _number(weight)
             draft.note("mix_strategy", "An epoch has as many rows as all the datasets together.")
+        limited = (spec | {"limit": draft["max_samples"]} for spec in specs)
         return hf_trainer.as_setting(
-            [s for d in specs for s in hf_trainer.sources(field, d, draft)]
+            [s for d in limited for s in hf_trainer.sources(field, d, draft)]
         )
 
     return Entry(field, str | list[str], to, convert)
@@ -182,6 +183,7 @@ FIRST = [
     Entry("dataset_dir", str, "data.train", common.indirect, default="data"),
     _datasets("dataset", "data.train"),
     _datasets("eval_dataset", "data.eval"),
+    Entry("max_samples", Count, "data.train.limit", common.indirect),
     Entry("mix_strategy", str, "data.train.weight", common.indirect, default="concat"),
     Entry("interleave_probs", str, "data.train.weight", common.indirect),
     Entry("val_size", NonNegative, "data.eval_ratio", hf_trainer.held_out_share),
@@ -232,7 +234,6 @@ RENAMES = {
 }
 DEFAULTS = {"max_length": 2048, "lora_r": 8, "lora_target_modules": ["all"], "bf16": False}
 GROUPS = [
-    Group(hf_trainer.WHOLE, "max_samples"),
     Group("This recipe trains. To score a model, run `burnish eval`.", "do_predict predict_with_*"),
     Group(
         common.ABSENT,

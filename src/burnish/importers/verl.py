@@ -16,7 +16,7 @@ from burnish.config.fields import (
 )
 from burnish.importers import common
 from burnish.importers.common import if_positive, ignored, switch, within
-from burnish.importers.hf_trainer import EVALUATES, LORA, WHOLE, Preset
+from burnish.importers.hf_trainer import EVALUATES, LIMIT_EACH, LORA, Preset, as_setting
 from burnish.importers.result import Ignored, Imported, Unsupported
 from burnish.importers.table import (
     Condition,
@@ -79,6 +79,17 @@ def _in_reward(on: bool, draft: RecipeBuilder) -> str | None:
 
 def _files(paths: str | list[str], draft: RecipeBuilder) -> Any:
     return paths if len(as_list(paths)) > 1 else next(iter(as_list(paths)), None)
+
+
+def _first_rows(limit: int, draft: RecipeBuilder) -> Any:
+    """Above 0, it is the source's `limit`."""
+    if limit < 1 or not (paths := as_list(draft["data.train_files"])):
+        return None
+    if paths[1:]:
+        draft.note("data.train_max_samples", LIMIT_EACH)
+    if draft["data.shuffle"] is not False:
+        draft.note("data.train_max_samples", "Burnish takes the first rows, not random ones.")
+    return as_setting([{"path": path, "limit": limit} for path in paths])
 
 
 def _batch(per_update: int, draft: RecipeBuilder) -> dict[str, int]:
@@ -174,7 +185,7 @@ _DATA = within(
     common.unsupported(
         "truncation", str, "A longer prompt is dropped and counted.", default="error"
     ),
-    common.unsupported("train_max_samples", int, WHOLE, default=-1),
+    Entry("train_max_samples", int, "data.train", _first_rows),
 )
 _TRAINER = within(
     "trainer.",
