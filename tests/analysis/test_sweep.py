@@ -12,7 +12,7 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import burnish
-from burnish.analysis.sweeps.grid import split_values
+from burnish.analysis.sweeps.grid import load_grid, split_values
 from burnish.cli.app import app
 from tests.helpers import reference, tiny
 from tests.helpers.training import lines, write_rows
@@ -108,6 +108,21 @@ def test_rl_is_ranked_by_reward_or_a_task_over_seeds(recipe, started, metric):
         scores = [lines(run / "metrics.jsonl")[-1][result.metric] for run in runs]
         assert arm.score.value == pytest.approx(np.mean(scores))
     assert result.ranking[1].difference.value < 0
+
+
+def test_rl_arms_must_be_scored_alike(recipe):
+    def metric(*overrides):
+        return load_grid(recipe, overrides, None, None).metric
+
+    for swept in ("sampling.temperature=0.5,1", "sampling.top_k=5,50"):
+        with pytest.raises(burnish.InputError, match="held-out responses in different ways"):
+            metric(swept, "data.eval=test.jsonl")
+        assert metric(swept, "data.eval=test.jsonl", "eval.temperature=0") == "eval_reward"
+    distill = ["method={name: distill, teacher: a}", "reward=[]"]
+    assert metric(*distill, "method.coef=0.5,1") == "eval_teacher_divergence"
+    for swept in ("method.teacher=a,b", "method.divergence=jsd,forward_kl"):
+        with pytest.raises(burnish.InputError, match="change what eval_teacher_divergence means"):
+            metric(*distill, swept)
 
 
 def test_the_best_step_is_ranked_and_a_diverged_arm_is_left_out(offline, started):

@@ -101,7 +101,12 @@ def _metric(recipes: Sequence[Recipe], asked: str | None) -> str:
         raise InputError(f"metric: these runs have no {asked}. {did_you_mean(asked, known)}")
     if method.samples:
         metric = asked or (known[0] if first.reward or first.multi_turn else known[-1])
-        varies = metric == "eval_reward" and any(r.reward != first.reward for r in recipes)
+        varies = any(_scorer(recipe, metric) != _scorer(first, metric) for recipe in recipes)
+        if any(_eval_sampling(recipe) != _eval_sampling(first) for recipe in recipes):
+            raise InputError(
+                "eval.temperature: the arms would sample their held-out responses in different "
+                "ways, which alone changes their scores. Set it, to 0 if top_p or top_k is swept."
+            )
     else:  # A preference loss depends on settings such as beta, and the ranking of a pair does not.
         unlike = method.row_kind != "text" and any(r.method != method for r in recipes)
         metric = asked or ("eval_accuracy" if unlike else "eval_loss")
@@ -112,3 +117,16 @@ def _metric(recipes: Sequence[Recipe], asked: str | None) -> str:
             "Rank by eval_accuracy, or by a metric of one of eval.tasks."
         )
     return metric
+
+
+def _scorer(recipe: Recipe, metric: str) -> Any:
+    """Return the settings that say what an RL metric measures."""
+    if metric == "eval_teacher_divergence":
+        return recipe.method.model_dump(include={"teacher", "divergence", "jsd_weight"})
+    return recipe.reward if metric == "eval_reward" else None
+
+
+def _eval_sampling(recipe: Recipe) -> Any:
+    sampling, own = recipe.sampling, recipe.eval.temperature
+    temperature = sampling.temperature if own is None else own
+    return temperature and (temperature, sampling.top_p, sampling.top_k or None)
