@@ -132,6 +132,12 @@ def test_a_wrong_target_is_refused(recipe, target, settings, message):
         burnish.plan(recipe, settings, target=target)
 
 
+@pytest.mark.parametrize("text", ["8 H100", "H100 x 8", "H100 x8", "RTX 4090 Laptop GPU"])
+def test_a_target_is_not_taken_for_one_that_it_only_resembles(text):
+    with pytest.raises(burnish.InputError, match="Write it like H100 or 8xH100"):
+        Target.parse(text)
+
+
 def test_gpus_are_found_by_their_own_and_their_drivers_names():
     assert [Target.parse(f"2 x {gpu.name.lower()}") for gpu in GPUS] == [(2, gpu) for gpu in GPUS]
     names = ["NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "NVIDIA L40S", "Tesla T4", "RTX4090"]

@@ -31,7 +31,7 @@ GPUS = (
     Gpu("A100-40GB", 39, 312, 19.5, 1555, 300),
     Gpu("L40S", 44, 362, 92, 864, 32),
     Gpu("L4", 22, 121, 30, 300, 32),
-    Gpu("A10G", 22, 70, 31, 600, 32),
+    Gpu("A10G", 22, 70, 35, 600, 32),
     Gpu("T4", 14.5, 65, 8, 320, 16, has_bf16=False),
     Gpu("RTX-5090", 31, 209, 105, 1790, 64),
     Gpu("RTX-4090", 23.5, 165, 83, 1010, 32),
@@ -52,7 +52,9 @@ class Target(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         count, name = re.findall(r"(?is)^(?:\s*([1-9]\d{0,4})\s*x\s*)?(.*)", text)[0]
-        if not (gpu := find_gpu(name)):
+        # It would otherwise pass for one GPU, or for the desktop's card of that name.
+        is_other = re.search(r"(?i)(^|\s)(x\s*)?\d{1,3}(\s*x)?(\s(?!gb)|$)|laptop", name)
+        if is_other or not (gpu := find_gpu(name)):
             raise InputError(
                 f"target: {text!r} is not known. Write it like H100 or 8xH100, with one of "
                 f"{', '.join(gpu.name for gpu in GPUS)}. For another GPU, give its memory in "
