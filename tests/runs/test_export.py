@@ -7,6 +7,7 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import TorchAoConfig
 
 import burnish
 from burnish import InputError
@@ -105,6 +106,40 @@ def test_an_int4_export_is_a_quarter_of_the_size(tmp_path, kind):
     result = burnish.export(half, tmp_path / "int4", quantize="int4")
     sizes = [(folder / "model.safetensors").stat().st_size for folder in (result.folder, half)]
     assert 0 < result.logit_error < 0.25 and sizes[0] / sizes[1] < 0.31
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma4_text", "deepseek_v3", "mixtral", "gpt_oss"])
+def test_transformers_finds_every_weight_of_a_quantized_export(tmp_path, kind, quantize):
+    """The export's own check reads the tensors alone, and not the config that describes them."""
+    pytest.importorskip("compressed_tensors")
+    base = tiny.save_model(tmp_path / "base", kind, initializer_range=0.03)
+    result = burnish.export(base, tmp_path / "out", quantize=quantize)
+    model, report = open_trained(base).model_class.from_pretrained(
+        result.folder, output_loading_info=True, use_kernels=False
+    )
+    ours, theirs = (m(torch.tensor([PAIR[1]])).logits for m in (model, tiny.plain(base)))
+    assert not any(report.values())
+    assert (ours - theirs).norm() < (2 * result.logit_error + 0.02) * theirs.norm()
+
+
+def test_an_int4_export_of_release_0_1_still_loads_and_exports(tmp_path, model_folder):
+    from torchao import quantization as ao
+
+    int4 = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC)
+    old = str(tmp_path / "old")
+    tiny.plain(model_folder(), quantization_config=TorchAoConfig(int4)).save_pretrained(old)
+    tiny.tokenizer().save_pretrained(old)
+    assert gap(old, run=old) < 1e-4
+    assert gap(burnish.export(old, tmp_path / "out").folder, run=old) < 1e-4
+
+
+def test_weights_that_transformers_keeps_in_fp32_are_not_rounded(tmp_path):
+    base = tiny.save_model(tmp_path / "base", "deepseek_v3", initializer_range=0.03)
+    folder = burnish.export(base, tmp_path / "out", dtype="bf16").folder
+    exported, original = (tiny.plain(path).model.layers[1].mlp for path in (folder, base))
+    assert torch.equal(exported.gate.weight, original.gate.weight)
+    assert exported.shared_experts.up_proj.weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
@@ -249,3 +284,9 @@ def test_pushing(offline, hub, monkeypatch):
     with pytest.raises(InputError, match=r"the export is in kept, but could not be sent .*401"):
         burnish.export("run", "kept", push="me/tuned")
     assert Path("kept/adapter_model.safetensors").exists()
+
+
+def test_a_gguf_export_is_not_taken_for_a_damaged_model(tmp_path):
+    (tmp_path / "model-q8_0.gguf").touch()
+    with pytest.raises(InputError, match=r"does not read GGUF, .* llama.cpp"):
+        burnish.Conversation(str(tmp_path))

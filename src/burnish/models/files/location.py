@@ -178,9 +178,10 @@ def _in_folder(folder: Path, markers: tuple[str, ...], key: str) -> Location:
             if (candidate / marker).is_file():
                 stamps = fingerprints.stamp_model(candidate / marker)
                 return Location(str(candidate), candidate / marker, stamps=stamps)
-    raise InputError(
-        f"{key}: {folder} holds no {markers[0]}. Give a folder that transformers saved."
-    )
+    advice = "Give a folder that transformers saved."
+    if any(folder.glob("*.gguf")):
+        advice = "Burnish does not read GGUF, so give the run, or open that file in llama.cpp."
+    raise InputError(f"{key}: {folder} holds no {markers[0]}. {advice}")
 
 
 def _from_hub(name: str, revision: str | None, marker: str, offline: bool) -> Location:

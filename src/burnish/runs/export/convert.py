@@ -15,6 +15,7 @@ from burnish.models import ModelSpec, open_model, open_trained
 from burnish.models.files.bases import keep_copy
 from burnish.models.files.fingerprints import check_unchanged
 from burnish.models.files.location import BASE_FILE, stored_dtype
+from burnish.models.fp32_weights import stays_in_fp32
 from burnish.models.hf_config import context_length, load_config
 from burnish.models.load import unloaded_weights
 from burnish.models.runtime import without_progress_bars, without_transformers_warnings
@@ -155,8 +156,9 @@ def _write_full_model(model: Any, spec: ModelSpec, wanted: Form, folder: Path) -
     model, weights = merge_lazily(model)
     storage, parameters = FORMATS[wanted.quantize](model), dict(model.named_parameters())
     unloaded = unloaded_weights(model, spec.tower_spec or spec) if has_tower(spec.config) else {}
+    dtypes = {name: torch.float32 if stays_in_fp32(model, name) else dtype for name in parameters}
     converted = (
-        (name, weight.to(dtype) if name in parameters else weight)
+        (name, weight.to(dtypes.get(name, weight.dtype)))
         for name, weight in chain(weights, unloaded.items())
     )
     tensors = chain.from_iterable(storage.store(layer).items() for layer in by_layer(converted))
