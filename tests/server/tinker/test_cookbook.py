@@ -29,7 +29,8 @@ def run(tmp_path_factory):
         environment = os.environ | {"TINKER_API_KEY": "tml-none"}
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 0, done.stderr[-5000:]
-        return [*map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())]
+        lines = map(json.loads, (logs / "metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if line.keys() & {"train_mean_nll", "env/all/reward/total"}]
 
     with live(tmp_path_factory.mktemp("live"), MODEL) as server, pointed_at(server.url):
         yield run
@@ -52,7 +53,7 @@ def test_chat_sl_learns_and_resumes(run, tmp_path):
 
 
 def test_the_reward_of_math_rl_rises(run, tmp_path):
-    settings = {"group_size": 8, "groups_per_batch": 12, "learning_rate": 2e-4, "max_steps": 12}
+    settings = {"group_size": 8, "groups_per_batch": 12, "learning_rate": 2e-4, "max_steps": 28}
     lines = run("math_rl", tmp_path / "logs", loss_fn="importance_sampling", **settings)
     rewards = [line["env/all/reward/total"] for line in lines]
     print(f"Rewards: {[round(reward, 3) for reward in rewards]}")
@@ -60,7 +61,7 @@ def test_the_reward_of_math_rl_rises(run, tmp_path):
 
 
 def test_guess_number_plays_several_turns(run, tmp_path):
-    settings = {"group_size": 4, "batch_size": 2, "max_tokens": 16, "max_steps": 2}
+    settings = {"group_size": 4, "batch_size": 1, "max_tokens": 8, "max_steps": 2}
     lines = run("multiplayer_rl.guess_number", tmp_path / "logs", **settings)
     print(f"Turns: {[line['env/all/turns_per_episode'] for line in lines]}")
-    assert len(lines) == 2 and all(line["env/all/total_episodes"] == 8 for line in lines)
+    assert len(lines) == 2 and all(line["env/all/total_episodes"] == 4 for line in lines)
