@@ -116,9 +116,10 @@ def hold_engine(monkeypatch):
     return running, batches
 
 
-def test_adapters_of_several_ranks_share_batches(server, service, tmp_path, monkeypatch):
+@pytest.mark.parametrize("ranks", [(1, 2, 5, 8), (16, 32, 16, 48)])  # The second suits a kernel.
+def test_adapters_of_several_ranks_share_batches(server, service, tmp_path, monkeypatch, ranks):
     monkeypatch.setattr(samplers, "MAX_ADAPTERS", 3)
-    clients = [new_client(service, rank=rank, seed=rank) for rank in (1, 2, 5, 8)]
+    clients = [new_client(service, rank=rank, seed=rank) for rank in ranks]
     for client in clients:
         train(client)
     models = [plain_copy(server, client, tmp_path) for client in clients]

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.models import ModelSpec, Policy, nf4
+from burnish.models import Hardware, ModelSpec, Policy, nf4
+from burnish.models.cpu_kernels.decode import SkinnyGemm, skinny_gemm_target
 from burnish.models.files.location import report_load_errors
 from burnish.models.fp32_weights import stays_in_fp32
 from burnish.models.lora.adapters import silence_peft
@@ -97,15 +98,14 @@ class AdapterStack:
 
     def __init__(self, policy: Policy, adapters: Sequence[Adapter] = ()) -> None:
         self.adapters, self._policy, self._hardware = list(adapters), policy, policy.hardware
-        by_layer: dict[nn.Module, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        by_layer: dict[nn.Module, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
         for index, adapter in enumerate(adapters):
             for path, (down, up) in adapter.layers.items():
-                owners = torch.full((len(down),), index)
-                by_layer[policy.hf_model.get_submodule(path)].append((down, up.T, owners))
-        self._layers = {
-            layer: [self._stacked(tensors) for tensors in zip(*parts, strict=True)]
-            for layer, parts in by_layer.items()
-        }
+                by_layer[policy.hf_model.get_submodule(path)].append((index, down, up))
+        self._layers = {layer: _Factors(parts, self._hardware) for layer, parts in by_layer.items()}
+        # Most layers have the same owners, and so can share their mask.
+        distinct = {factors.owners for factors in self._layers.values()}
+        self._owners = {each: torch.tensor(each, device=self._hardware.device) for each in distinct}
 
     def indices(self, adapters: Sequence[Adapter | None]) -> list[int]:
         return [self.adapters.index(adapter) if adapter else -1 for adapter in adapters]
@@ -114,36 +114,40 @@ class AdapterStack:
         self, indices: Tensor, only: nn.Module | None = None
     ) -> AbstractContextManager[None]:
         """Apply each token's adapter for a block. `indices` is [tokens], or [1] for all."""
+        masks = {each: indices[:, None] == owners for each, owners in self._owners.items()}
         forwards = {
-            layer: partial(_adapted, layer.forward, down, up, owners, indices[:, None])
-            for layer, (down, up, owners) in self._layers.items()
+            layer: partial(factors.add_to, layer.forward, masks[factors.owners])
+            for layer, factors in self._layers.items()
             if only is None or layer is only
         }
         return patched_forwards(forwards)
 
     def low_rank(self, layer: nn.Module, indices: Tensor) -> Iterator[LowRank]:
         """Yield what `applied` would add to the layer, if anything."""
-        if layer in self._layers:
-            down, up, owners = self._layers[layer]
-            yield down, up.T, indices[:, None] == owners
+        if factors := self._layers.get(layer):
+            yield factors.down, factors.up, indices[:, None] == self._owners[factors.owners]
 
     def logits(self, hidden: Tensor, indices: Tensor) -> Tensor:
         with self.applied(indices, only=self._policy.hf_model.get_output_embeddings()):
             return self._policy.logits(hidden)
 
-    def _stacked(self, tensors: Sequence[Tensor]) -> Tensor:
-        dtype = self._hardware.dtype if tensors[0].is_floating_point() else None
-        return torch.cat([tensor.to(self._hardware.device, dtype) for tensor in tensors])
 
+class _Factors:
+    """One layer's A and B of every adapter, and the adapter that owns each of their ranks."""
 
-def _adapted(
-    forward: Callable[[Tensor], Tensor],
-    down: Tensor,
-    up: Tensor,
-    owners: Tensor,
-    indices: Tensor,
-    x: Tensor,
-) -> Tensor:
-    output = forward(x)
-    low_rank = F.linear(x.flatten(0, -2), down).where(indices == owners, 0)
-    return output.flatten(0, -2).addmm(low_rank, up).view(output.shape)
+    def __init__(self, parts: Sequence[tuple[int, Tensor, Tensor]], hardware: Hardware) -> None:
+        self.owners = tuple(index for index, down, _ in parts for _ in range(len(down)))
+        self.down = torch.cat([down.to(hardware.device, hardware.dtype) for _, down, _ in parts])
+        self.up = torch.cat([up.to(hardware.device, hardware.dtype) for _, _, up in parts], 1)
+        target, pair = skinny_gemm_target(hardware.matmul, hardware.dtype), (self.down, self.up)
+        self._kernels: list[SkinnyGemm] = []
+        if target and SkinnyGemm.supports(pair):
+            self._kernels = [SkinnyGemm([factor], [None], target) for factor in pair]
+
+    def add_to(self, forward: Callable[[Tensor], Tensor], mask: Tensor, x: Tensor) -> Tensor:
+        output, rows = forward(x), x.flatten(0, -2)
+        if self._kernels and self._kernels[0].fits(rows):
+            down, up = self._kernels
+            return output + up(down(rows).where(mask, 0)).view(output.shape)
+        low_rank = F.linear(rows, self.down).where(mask, 0)
+        return output.flatten(0, -2).addmm(low_rank, self.up.T).view(output.shape)
