@@ -220,8 +220,8 @@ def test_plan_refuses_zero_for_experts_that_a_rank_may_skip(folder, monkeypatch,
         model.model.layers[0].mlp.experts = torch.nn.ModuleList([torch.nn.Linear(1, 1)])
         return model
 
-    hf_model = shape.meta_model
-    monkeypatch.setattr(shape, "meta_model", with_a_module_each)
+    hf_model = shape.new_meta_model
+    monkeypatch.setattr(shape, "new_meta_model", with_a_module_each)
     layout = f"parallel={{processes: 2, {ZERO}: 2}}"
     recipe = recipe_of("sft", "refused", layout, f"model.lora={lora}")
     if "q_proj" in lora:
