@@ -165,3 +165,10 @@ def test_the_least_recently_used_snapshot_is_dropped(service, monkeypatch):
     sample(first).result()
     with pytest.raises(tinker.RequestFailedError, match="save_weights_for_sampler"):
         sample(second).result()
+
+
+def test_an_empty_tensor_may_not_be_wider_than_a_full_one(service):
+    sampler = service.create_sampling_client(base_model="tiny").result()
+    wide = types.TensorData(data=[], dtype="int64", shape=[0, 2**23 + 1])
+    with pytest.raises(tinker.RequestFailedError, match="Use fewer columns"):
+        sample(sampler, options={"target_prompt_logprobs": wide}).result()

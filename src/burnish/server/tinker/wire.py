@@ -1,6 +1,5 @@
 """Turn the SDK's tensors and chunks into arrays, tokens and images."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +35,7 @@ def read_tensor(tensor: pb.Tensor) -> Array:
 
 def checked_shape(shape: Iterable[int]) -> tuple[int, int]:
     rows, columns = shape
-    if math.prod((rows, columns)) > MAX_CELLS:
+    if max(rows, columns, rows * columns) > MAX_CELLS:  # Even an empty one is indexed by side.
         raise InputError(f"A tensor may have at most {MAX_CELLS:,} cells. Use fewer columns.")
     return rows, columns
 
