@@ -165,3 +165,13 @@ def test_sessions_and_jobs_take_turns(tmp_path, model_folder, monkeypatch):
         step.result()
         assert torch.equal(*(weights_of(server, each, tmp_path) for each in (client, unbroken)))
         assert sampler.compute_logprobs(prompt).result() == scored
+
+
+def test_a_step_behind_a_refused_batch_of_two_pieces_does_not_wait_for_ever(server):
+    client = new_client(service := service_for())
+    finish = f"/api/v1/sessions/{service.holder.get_session_id()}/finish"
+    server.client.post(finish, json={"reason": {"type": "success"}})
+    client.forward_backward(supervised()[:1] * 1025, "cross_entropy")
+    with pytest.raises(tinker.NotFoundError):
+        client.optim_step(ADAM).result(timeout=10)
+    service.holder.close()

@@ -64,7 +64,13 @@ API = ApiSpec(
 
 @router.post("/client/config")
 async def client_config() -> Response:
-    return Json({"sample_max_concurrent_requests": _SAMPLES_AT_ONCE})
+    """Ask for a batch's pieces in order.
+
+    Otherwise the SDK sends the first one last, and never if another is refused. All its later
+    requests then wait for that piece, without end.
+    """
+    flags = {"sample_max_concurrent_requests": _SAMPLES_AT_ONCE, "parallel_fwdbwd_chunks": False}
+    return Json(flags)
 
 
 @router.post("/client/dynamic_config")
