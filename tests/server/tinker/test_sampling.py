@@ -172,3 +172,19 @@ def test_an_empty_tensor_may_not_be_wider_than_a_full_one(service):
     wide = types.TensorData(data=[], dtype="int64", shape=[0, 2**23 + 1])
     with pytest.raises(tinker.RequestFailedError, match="Use fewer columns"):
         sample(sampler, options={"target_prompt_logprobs": wide}).result()
+
+
+def test_a_response_that_has_ended_leaves_its_place_to_another_sample(service, monkeypatch):
+    sampler = service.create_sampling_client(base_model="tiny").result()
+    stops = [*range(0, 40, 8)]  # Some responses end soon, and others go on.
+    running, batches = hold_engine(monkeypatch)
+    waiting, add = [], samplers.Samplers.add
+    monkeypatch.setattr(samplers.Samplers, "add", lambda *given: waiting.append(add(*given)))
+    many = sample(sampler, 64, max_tokens=20, stop=stops)
+    wait_until(lambda: len(waiting) == 1)
+    single = sample(sampler, max_tokens=30)
+    wait_until(lambda: len(waiting) == 2)
+    running.set()
+    longest = max(len(each.tokens) for each in many.result().sequences)
+    single.result()
+    assert longest > 5 and len(batches) < longest + 30

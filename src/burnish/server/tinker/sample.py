@@ -69,7 +69,9 @@ class Sample:
 
     @property
     def lengths(self) -> list[int]:
-        return [len(self._request.prompt) + self._params.max_new_tokens] * len(self._responses)
+        """The longest that each unfinished response can become, with its prompt."""
+        longest = len(self._request.prompt) + self._params.max_new_tokens
+        return [longest for response in self._responses if response.stop_reason is None]
 
     def start(self, engine: LocalEngine, adapter: Adapter | None) -> None:
         """Start the responses, or go on with those that `pause` has left unfinished."""
