@@ -175,3 +175,17 @@ def test_a_step_behind_a_refused_batch_of_two_pieces_does_not_wait_for_ever(serv
     with pytest.raises(tinker.NotFoundError):
         client.optim_step(ADAM).result(timeout=10)
     service.holder.close()
+
+
+def fill_memory(pool):
+    """Borrow all that is free, as a job would."""
+    return pool.borrow(0, pool.memory - sum(each.needs.memory for each in pool.allocations))
+
+
+def test_a_finished_samples_memory_goes_to_the_next_client(tmp_path, model_folder):
+    with tinker_server(tmp_path, model_folder()) as server, service_for() as service:
+        sampler = service.create_sampling_client(base_model="tiny").result()
+        params = types.SamplingParams(stop=[*range(1000)])  # It may fill the context, but does not.
+        sampler.sample(types.ModelInput.from_ints([5]), 64, params).result()
+        assert fill_memory(server.service.resources)
+        train(new_client(service))

@@ -56,6 +56,7 @@ class TinkerWorker:
     def create(self, spec: ClientSpec, state: tuple[Path, bool] | None) -> dict[str, int]:
         """Return the sizes of its checkpoints."""
         estimate = self._memory.estimate(self._base.spec_with(lora_settings(self._base, spec.lora)))
+        self._samplers.free_caches()  # What a long sample has left would stand in its way.
         self._memory.claim_client(spec.id, estimate)
         try:
             client = TrainingClient(self._base, spec)
