@@ -189,3 +189,13 @@ def test_a_finished_samples_memory_goes_to_the_next_client(tmp_path, model_folde
         sampler.sample(types.ModelInput.from_ints([5]), 64, params).result()
         assert fill_memory(server.service.resources)
         train(new_client(service))
+
+
+def test_an_autosave_replaces_no_checkpoint(server, tmp_path):
+    with pytest.raises(ZeroDivisionError), service_for() as service:
+        path = (client := new_client(service)).save_state("autosave").result().path
+        train(client)
+        raise ZeroDivisionError
+    wait_until(lambda: f"{path}_" in paths(), 10)
+    listed = rest_for().list_checkpoints(client.model_id).result().checkpoints
+    assert [each.tinker_path for each in listed if not each.expires_at] == [path]

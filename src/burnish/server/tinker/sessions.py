@@ -89,9 +89,12 @@ class Model:
         return {"path": path}
 
     def autosave(self) -> None:
-        """Keep what the worker has parked."""
+        """Keep what the worker has parked, under a name that the client has not used itself."""
         self._check_quota(bytes_in([self.spec.parked]))
-        self._record(AUTOSAVE, self.spec.parked, None, AUTOSAVE_SECONDS)
+        saved, name = self.session.service.checkpoints.all(), AUTOSAVE
+        while any((each.namespace, each.name) == (self.spec.id, name) for each in saved):
+            name += "_"
+        self._record(name, self.spec.parked, None, AUTOSAVE_SECONDS)
 
     def _check_quota(self, size: int) -> None:
         service = self.session.service
