@@ -199,3 +199,8 @@ def test_an_autosave_replaces_no_checkpoint(server, tmp_path):
     wait_until(lambda: f"{path}_" in paths(), 10)
     listed = rest_for().list_checkpoints(client.model_id).result().checkpoints
     assert [each.tinker_path for each in listed if not each.expires_at] == [path]
+
+
+def test_runs_cannot_be_listed_by_project(server):
+    with pytest.raises(tinker.BadRequestError, match="keeps no projects"):
+        rest_for().list_training_runs(project_id="old").result()

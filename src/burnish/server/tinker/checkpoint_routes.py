@@ -28,7 +28,11 @@ router = APIRouter()
 
 
 @router.get("/training_runs")
-def list_runs(service: ServiceDep, limit: Limit = 20, offset: Offset = 0) -> Response:
+def list_runs(
+    service: ServiceDep, limit: Limit = 20, offset: Offset = 0, project_id: str | None = None
+) -> Response:
+    if project_id is not None:
+        raise HTTPError(400, "project_id: this server keeps no projects. List all of the runs.")
     runs, checkpoints = service.checkpoints.runs(), service.checkpoints.all()
     shown = [_run(service, run, checkpoints) for run in runs[offset:][:limit]]
     return Json({"training_runs": shown, "cursor": _cursor(offset, limit, runs)})
