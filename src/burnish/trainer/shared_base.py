@@ -1,5 +1,6 @@
 """One copy of a frozen model, on which any number of adapters are trained and sampled."""
 
+import json
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
@@ -11,6 +12,7 @@ from torch import Tensor
 from burnish.config.loader import validate
 from burnish.config.model import LoraConfig
 from burnish.models import Hardware, ModelSpec, Policy, load_policy
+from burnish.models.files.location import BASE_FILE
 from burnish.models.load import load_base, load_frozen_on
 from burnish.models.lora.files import resolve_lora
 from burnish.models.lora.targets import resolve_experts
@@ -62,9 +64,17 @@ class SharedBase:
 
     def load_frozen(self, adapter: Path | None = None) -> Policy:
         """Return a policy for inference, alone or with an adapter that was saved from this base."""
+        if adapter:
+            self.check_adapter(adapter)
         alone = replace(self.spec, settings=self.spec.settings.model_copy(update={"lora": None}))
         source = self.spec.resumed_from(adapter) if adapter else alone
         return load_frozen_on(self._model, source, self.hardware, self.max_length)
+
+    def check_adapter(self, folder: Path) -> None:
+        """Refuse an adapter that records another base, whose shapes may well be the same."""
+        record, base = folder / BASE_FILE, self.spec.base
+        if record.is_file() and not base.matches(json.loads(record.read_bytes())["fingerprint"]):
+            raise InputError(f"This adapter was trained on other weights than {base.name} has now.")
 
     @cached_property
     def meta_model(self) -> Any:

@@ -23,6 +23,7 @@ from tests.helpers.tinker_clients import (
     train,
     weights_of,
 )
+from tests.helpers.tiny import save_model
 
 pytestmark = pytest.mark.slow
 
@@ -204,3 +205,15 @@ def test_an_autosave_replaces_no_checkpoint(server, tmp_path):
 def test_runs_cannot_be_listed_by_project(server):
     with pytest.raises(tinker.BadRequestError, match="keeps no projects"):
         rest_for().list_training_runs(project_id="old").result()
+
+
+def test_a_checkpoint_is_refused_once_its_models_name_stands_for_another(tmp_path, model_folder):
+    with tinker_server(tmp_path, model_folder()), service_for() as service:
+        path = new_client(service).save_state("a").result().path
+    other = save_model(tmp_path / "other", initializer_range=0.3)
+    with tinker_server(tmp_path, other), service_for() as service:
+        with pytest.raises(tinker.RequestFailedError, match="other weights than tiny"):
+            service.create_training_client_from_state(path).result()
+        sampler = service.create_sampling_client(path).result()
+        with pytest.raises(tinker.RequestFailedError, match="other weights than tiny"):
+            sampler.compute_logprobs(types.ModelInput.from_ints([5, 6])).result()

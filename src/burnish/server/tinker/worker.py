@@ -62,6 +62,7 @@ class TinkerWorker:
             client = TrainingClient(self._base, spec)
             if state:
                 folder, with_optimizer = state
+                self._base.check_adapter(folder)
                 trainer = client.trainer
                 (trainer.load_state if with_optimizer else trainer.load_weights)(folder)
             elif spec.parked.is_dir():
