@@ -217,3 +217,15 @@ def test_a_checkpoint_is_refused_once_its_models_name_stands_for_another(tmp_pat
         sampler = service.create_sampling_client(path).result()
         with pytest.raises(tinker.RequestFailedError, match="other weights than tiny"):
             sampler.compute_logprobs(types.ModelInput.from_ints([5, 6])).result()
+
+
+def test_a_sequence_that_the_memory_cannot_hold_is_refused(tmp_path):
+    model = save_model(tmp_path / "model", max_position_embeddings=8192)
+    with tinker_server(tmp_path, model) as server, service_for() as service:
+        client, long = new_client(service), supervised([([5] * 3000, [6])])
+        held = fill_memory(server.service.resources)
+        with pytest.raises(tinker.RequestFailedError, match="A sequence of 3,000 tokens needs"):
+            client.forward_backward(long, "cross_entropy").result()
+        train(client)
+        held.release()
+        train(client, long)

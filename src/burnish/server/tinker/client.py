@@ -19,9 +19,11 @@ from burnish.models.lora.targets import (
     target_modules,
     target_parameters,
 )
+from burnish.models.memory import Workload
 from burnish.models.vision.tower import paths_of, tower_modules
 from burnish.server.tinker import wire
 from burnish.server.tinker.losses import TinkerLoss
+from burnish.server.tinker.memory import Memory
 from burnish.server.tinker.schemas import AdamParams, ClientSpec, Lora
 from burnish.trainer import SharedBase, Trainer
 from burnish.utils.errors import InputError, join_names, rewrite_error
@@ -32,8 +34,8 @@ _FEED_FORWARD = {*FEED_FORWARD, "ffn", "moe", "fc1", "fc2", "experts", "shared_m
 
 
 class TrainingClient:
-    def __init__(self, base: SharedBase, spec: ClientSpec) -> None:
-        self.spec, self._images = spec, spec.scratch / "images"
+    def __init__(self, base: SharedBase, spec: ClientSpec, memory: Memory) -> None:
+        self.spec, self._images, self._memory = spec, spec.scratch / "images", memory
         self.trainer = Trainer(base, lora=lora_settings(base, spec.lora), seed=spec.lora.seed or 0)
         # The passes since the last step give a parked client its gradient back.
         self._pending: list[bytes] = []
@@ -57,6 +59,7 @@ class TrainingClient:
             shapes.append(shape)
             if (targets := targets + episode.target_count) > wire.MAX_CELLS:
                 raise InputError(f"A request may have {wire.MAX_CELLS:,} targets. Send fewer data.")
+        self._check_memory(episodes, request.forward_only)
         if request.forward_only:
             logprobs = self.trainer.target_logprobs(episodes)
             total = sum(_loss_of(loss, *pair) for pair in zip(episodes, logprobs, strict=True))
@@ -101,6 +104,14 @@ class TrainingClient:
     @property
     def _pending_file(self) -> Path:
         return self.spec.scratch / "pending.pickle"
+
+    def _check_memory(self, episodes: list[Episode], is_forward_only: bool) -> None:
+        """A sequence is never split, so a long one needs more than a micro-batch does."""
+        config, longest = self.trainer.config, max((len(e.tokens) for e in episodes), default=1)
+        if longest <= config.max_length:  # The trainer refuses a longer one.
+            keeps_less = is_forward_only or config.gradient_checkpointing
+            work = Workload(longest, longest, keeps_less, tiled=config.tiled_feed_forward)
+            self._memory.check_pass(work)
 
     def _episode(self, datum: pb.Datum, loss: TinkerLoss) -> tuple[Episode, tuple[int, ...]]:
         """Return it with the shape of its targets."""

@@ -26,7 +26,8 @@ class Memory:
         saves_memory = base.hardware.device.type == "cuda"
         work = Workload(PREFILL_TOKENS, PREFILL_TOKENS, saves_memory, self.slots)
         parts = self._estimate.parts(work)
-        passing = max(parts["loading"], parts["activations"] + parts["cache"])
+        self._activations = parts["activations"]
+        passing = max(parts["loading"], self._activations + parts["cache"])
         self._claims: dict[str, int] = {}
         self._claim("base", parts["runtime"] + parts["weights"] + passing, "This model")
 
@@ -37,6 +38,13 @@ class Memory:
         parts = estimate.parts(Workload(1, 1, True))
         size = parts["gradients"] + parts["optimizer"] + _COPIES * estimate.saved_model
         self._claim(id, size, "Another training client")
+
+    def check_pass(self, work: Workload) -> None:
+        """A GPU reports that it is full, but the host would kill the process with every client."""
+        extra = self._estimate.parts(work)["activations"] - self._activations
+        if extra > 0 and self._hardware.device.type != "cuda":
+            self._claim("pass", extra, f"A sequence of {work.longest:,} tokens")
+            self.release("pass")  # Nothing else is claimed until it has ended.
 
     def release(self, id: str) -> None:
         self._claims.pop(id, None)

@@ -59,7 +59,7 @@ class TinkerWorker:
         self._samplers.free_caches()  # What a long sample has left would stand in its way.
         self._memory.claim_client(spec.id, estimate)
         try:
-            client = TrainingClient(self._base, spec)
+            client = TrainingClient(self._base, spec, self._memory)
             if state:
                 folder, with_optimizer = state
                 self._base.check_adapter(folder)
