@@ -12,7 +12,10 @@ def test_a_prompt_template_trains_as_rows_that_were_worded_beforehand(recipe):
     ]
     burnish.train(recipe, [f"data.train={write_rows('worded.jsonl', rows)}", "output=worded"])
     burnish.train(recipe, ["data.prompt='{{ prompt }} is {{ answer }}?'"])
-    assert outcome("run") == outcome("worded")
+    templated, worded = outcome("run"), outcome("worded")
+    for sample in (*templated[1], *worded[1]):
+        del sample["row"]  # It is a hash of the columns, which differ.
+    assert templated == worded
 
 
 def test_a_prompt_template_is_refused_where_nothing_is_sampled(offline):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
@@ -256,7 +257,7 @@ class LocalSession(Session):
 
     def __init__(self, engine: LocalEngine) -> None:
         super().__init__()
-        self._engine = engine
+        self._engine: LocalEngine = weakref.proxy(engine)  # A cycle would keep the model in memory.
         self._running: dict[Job, list[Generation]] = {}
 
     @property
