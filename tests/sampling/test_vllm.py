@@ -200,7 +200,7 @@ def test_an_agent_that_forks_is_trained_and_evaluated(recipe, url, ahead):
     assert task.counts["responses"] == 6 and task.counts["unscored"] == 0
 
 
-def test_a_token_is_drawn_from_those_allowed(running, exported):
+def test_a_token_is_drawn_from_those_allowed(url, running, exported):
     running[1].load(weights := weights_in(exported), wake=False)
     request = Request((1, 20), tuple(range(16)), allowed=(7, 30))
     (group,) = RemoteSession(running[1], weights, None)([request], SamplingParams(1))
@@ -313,6 +313,7 @@ def test_a_server_that_burnish_starts_returns_the_routing_that_is_replayed(
 
     if not ON_GPU:  # It would not pack the experts again. It has these weights from its start.
         monkeypatch.setattr(VllmClient, "load_model", only_label)
+        monkeypatch.setattr("burnish.sampling.remote.checks.EngineSpec._missing_here", lambda _: ())
     sizes = {"head_dim": 64, "num_hidden_layers": 3, "num_local_experts": 8, "mlp_only_layers": [0]}
     model = tiny.save_model(tmp_path / "model", "qwen3_moe", **sizes)
     with burnish.Trainer(model, precision=PRECISION, max_length=400) as trainer:
