@@ -1,7 +1,7 @@
 """Run episodes as coroutines on a background thread, while the trainer's thread drives the engine.
 
-An episode awaits its replies and its tools, so it holds up no other. With servers, the episodes go
-on while the trainer's thread learns.
+An episode awaits its replies and its tools, so only `lockstep.py` makes one wait for another. With
+servers, the episodes go on while the trainer's thread learns.
 """
 
 import asyncio
@@ -155,7 +155,10 @@ class Scheduler:
 
 
 async def gather(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run the calls at once. The first error is raised as it is, once the others have ended."""
+    """Run the calls at once. The first error cancels the others, and is raised as it is.
+
+    Unlike the replicas' `gather_or_cancel`, it cancels only once, so that clean-up can finish.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call) for call in calls]
