@@ -4,15 +4,18 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from burnish.config.fields import Auto, BaseConfig, Count, OneOrMore, Positive
+from burnish.config.fields import Auto, BaseConfig, Count, Natural, OneOrMore, Positive
 
 OffloadTarget = Literal["weights", "reference", "optimizer"]
+Sharding = Literal["none", "optimizer", "gradients", "hybrid", "full"]
 
 _SHARDED_ONLY = ("reduce_dtype", "cpu_offload")
 _STRATEGY_SETTINGS = {
-    "fsdp": ("shard", "group", "cpu_offload"),
+    "fsdp": ("shard", "group", "expert", "cpu_offload"),
     "deepspeed": ("stage", "adam_offload", "secondary_size", "accumulate_dtype", "overlap"),
 }
+# A run stores these with any strategy and for one process, so they ask for nothing.
+_NEUTRAL = {"shard": "full", "expert": 1}
 
 
 class ParallelConfig(BaseConfig):
@@ -22,8 +25,10 @@ class ParallelConfig(BaseConfig):
     """The number of training processes over all nodes (the world size), one per device."""
     sequence: Count = 1
     """The Ulysses sequence-parallel size, which must divide `processes`."""
-    shard: Literal["full", "gradients", "hybrid", "none"] = "full"
-    """FSDP shards everything, all but the weights during a pass, within groups, or nothing."""
+    shard: Sharding | Auto = "auto"
+    """Shard nothing, the optimizer state, also gradients, or all, within groups or over all."""
+    expert: Count | Auto = "auto"
+    """The expert-parallel size: the processes over which each layer's experts are split."""
     group: Count | Auto = "auto"
     """The number of processes in a hybrid sharding group. `auto` is those of one node."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
@@ -44,16 +49,18 @@ class ParallelConfig(BaseConfig):
     """Offload any of weights, reference and optimizer to CPU memory during sampling."""
     timeout: Positive = 60.0
     """A process that sends no heartbeat for this many seconds is considered dead."""
+    restarts: Natural = 3
+    """How often the processes are restarted from the last checkpoint after one is lost."""
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
         for strategy, names in _STRATEGY_SETTINGS.items():
             if strategy != self.strategy and (unused := self.changed(*names)):
                 raise ValueError(f"{unused[0]} needs strategy: {strategy}")
-        for name in ("sequence", "group", "secondary_size"):
+        for name in ("sequence", "group", "expert", "secondary_size"):
             if (size := getattr(self, name)) != "auto" and self.processes % size:
                 raise ValueError(f"{name} ({size}) must divide processes ({self.processes})")
-        if self.changed("group") and self.shard != "hybrid":
+        if self.changed("group") and self.shard not in ("auto", "hybrid"):
             raise ValueError("group needs shard: hybrid")
         if self.shard == "none" and (unused := self.changed(*_SHARDED_ONLY)):
             raise ValueError(f"{unused[0]} acts on shards, and shard is none")
@@ -71,6 +78,16 @@ class ParallelConfig(BaseConfig):
             raise ValueError("overlap needs stage 2 or 3; stage 1 sends nothing during a pass")
         return self
 
+    def changed(self, *names: str) -> list[str]:
+        return [n for n in super().changed(*names) if getattr(self, n) != _NEUTRAL.get(n)]
+
+    def resolved(self) -> Self:
+        """Return the settings with no `auto` left in `shard` and `expert`."""
+        defaults = {"shard": "hybrid" if self.changed("group") else "full", "expert": 1}
+        return self.model_copy(
+            update={name: v for name, v in defaults.items() if getattr(self, name) == "auto"}
+        )
+
     @property
     def zero_stage(self) -> int:
         """The ZeRO stage, which is 0 without DeepSpeed."""
@@ -79,7 +96,7 @@ class ParallelConfig(BaseConfig):
     @property
     def shards_params(self) -> bool:
         """Whether weights are sharded, so that the local engine needs its own whole copy."""
-        unsharded = self.processes == 1 or self.shard == "none" or self.group == 1
+        unsharded = self.processes == 1 or self.shard in ("none", "optimizer") or self.group == 1
         return not unsharded and self.zero_stage not in (1, 2)
 
     def shard_degree(self, per_node: int) -> int:

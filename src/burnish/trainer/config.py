@@ -53,7 +53,7 @@ class TrainerConfig:
     tiled_feed_forward: bool = False
     offload_activations: bool = False
     seed: int = 0
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    parallel: ParallelConfig = field(default_factory=lambda: ParallelConfig().resolved())
     per_node: int = 1
     """The number of processes on each node."""
     checkpoint: Path | None = None
@@ -98,6 +98,7 @@ def resolve_config(
     for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
     check_optimizer(settings, hardware)
+    parallel = parallel.resolved()
     length = default_length(spec) if sizes.max_length == "auto" else sizes.max_length
     if length > (context := context_length(spec.config) or length):
         raise InputError(f"max_length: {length} is beyond the model's context of {context} tokens.")

@@ -203,6 +203,7 @@ def _resolved(recipe: Recipe, model: ModelSpec, hardware: Hardware, schedule: Lr
         "optimizer.lr": schedule.peak,
         "device": hardware.device.type,
         "precision": hardware.precision,
+        "parallel": recipe.parallel.resolved(),
     }
     if model.settings.quantization == "nf4" and not model.settings.lora:
         settings["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
