@@ -15,7 +15,7 @@ _STRATEGY_SETTINGS = {
     "deepspeed": ("stage", "adam_offload", "secondary_size", "accumulate_dtype", "overlap"),
 }
 # A run stores these with any strategy and for one process, so they ask for nothing.
-_NEUTRAL = {"shard": "full", "expert": 1}
+_NEUTRAL = {"shard": "full", "expert": 1, "frozen_shards": 1}
 
 
 class ParallelConfig(BaseConfig):
@@ -29,6 +29,8 @@ class ParallelConfig(BaseConfig):
     """Shard nothing, the optimizer state, also gradients, or all, within groups or over all."""
     expert: Count | Auto = "auto"
     """The expert-parallel size: the processes over which each layer's experts are split."""
+    frozen_shards: Count | Auto = "auto"
+    """The number of processes over which each reward model and local teacher is sharded."""
     group: Count | Auto = "auto"
     """The number of processes in a hybrid sharding group. `auto` is those of one node."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
@@ -57,7 +59,7 @@ class ParallelConfig(BaseConfig):
         for strategy, names in _STRATEGY_SETTINGS.items():
             if strategy != self.strategy and (unused := self.changed(*names)):
                 raise ValueError(f"{unused[0]} needs strategy: {strategy}")
-        for name in ("sequence", "group", "expert", "secondary_size"):
+        for name in ("sequence", "group", "expert", "frozen_shards", "secondary_size"):
             if (size := getattr(self, name)) != "auto" and self.processes % size:
                 raise ValueError(f"{name} ({size}) must divide processes ({self.processes})")
         if self.changed("group") and self.shard not in ("auto", "hybrid"):
@@ -82,11 +84,16 @@ class ParallelConfig(BaseConfig):
         return [n for n in super().changed(*names) if getattr(self, n) != _NEUTRAL.get(n)]
 
     def resolved(self) -> Self:
-        """Return the settings with no `auto` left in `shard` and `expert`."""
-        defaults = {"shard": "hybrid" if self.changed("group") else "full", "expert": 1}
+        """Return the settings with a plain value for each choice that is still open."""
+        defaults = _NEUTRAL | {"shard": "hybrid" if self.changed("group") else "full"}
         return self.model_copy(
             update={name: v for name, v in defaults.items() if getattr(self, name) == "auto"}
         )
+
+    @property
+    def offloaded(self) -> list[OffloadTarget]:
+        """The parts that are offloaded while sampling."""
+        return self.offload_while_sampling
 
     @property
     def zero_stage(self) -> int:
