@@ -18,6 +18,8 @@ from burnish.utils.errors import InputError, WriteError, check_format
 FORMAT_VERSION = 1
 RunStatus = Literal["running", "interrupted", "failed", "complete"]
 MANIFEST_FILE = "manifest.json"
+RESTARTS = "restarts"
+"""The manifest's key for the step and the cause of each restart after a lost rank."""
 
 T = TypeVar("T")
 
@@ -79,7 +81,8 @@ class RunDir:
         """Write the manifest, and drop what was logged after the step that it continues from."""
         # Trackers know a run by its id. One that starts again from nothing is another run to them.
         run_id = self.manifest["id"] if step and "id" in self.manifest else uuid.uuid4().hex
-        self.manifest = {"format_version": FORMAT_VERSION, "id": run_id, **manifest}
+        restarts = {RESTARTS: self.manifest[RESTARTS]} if RESTARTS in self.manifest else {}
+        self.manifest = {"format_version": FORMAT_VERSION, "id": run_id, **manifest, **restarts}
         self.set_status("running")
         atomic.atomic_write_text(self.path / "recipe.yaml", dump_yaml(manifest["recipe"]))
         self.metrics.rewind(step)
