@@ -8,6 +8,7 @@ from burnish.config.fields import (
     Auto,
     BaseConfig,
     Count,
+    KeyVariable,
     Location,
     Natural,
     OneOrMore,
@@ -17,7 +18,10 @@ from burnish.config.fields import (
 from burnish.config.markers import External, Resumable, server_choices
 
 _LAUNCH_SETTINGS = ("command", "args", "replicas", "tensor_parallel", "devices", "memory_share")
-_SERVER_SETTINGS = ("url", *_LAUNCH_SETTINGS, "sleep", "timeout", "max_wait", "weights_folder")
+_SERVER_SETTINGS = (
+    *("url", "api_key_env", *_LAUNCH_SETTINGS),
+    *("sleep", "timeout", "max_wait", "weights_folder"),
+)
 _RESERVED_FLAGS = (
     "--host",
     "--port",
@@ -27,6 +31,10 @@ _RESERVED_FLAGS = (
     "--served-model-name",
     "--logprobs-mode",
 )
+
+
+def has_login(url: str) -> bool:
+    return "@" in url.partition("://")[2].partition("/")[0]
 
 
 class EngineConfig(BaseConfig):
@@ -44,6 +52,8 @@ class EngineConfig(BaseConfig):
     """Episodes take their turns together. `auto` does so only where it makes a run repeat."""
     url: Resumable[External[OneOrMore[Text]]] = []
     """The URL of each running replica. Without any, Burnish starts and stops the servers."""
+    api_key_env: Resumable[External[KeyVariable | None]] = None
+    """The variable with the key for `url`. Default: VLLM_API_KEY or SGLANG_ADMIN_API_KEY."""
     command: Resumable[External[Location | None]] = None
     """The vllm or sglang executable, in its own environment. By default it is found on PATH."""
     args: Resumable[External[OneOrMore[Text]]] = []
@@ -110,6 +120,10 @@ class EngineConfig(BaseConfig):
                 f"{unused[0]} is for servers that Burnish starts, but url names running ones. "
                 "Remove one of the two"
             )
+        if self.api_key_env and not self.url:
+            raise ValueError("api_key_env is for url. Servers started here get their own key")
+        if self.api_key_env and any(map(has_login, self.url)):
+            raise ValueError("a login in url would be sent in place of api_key_env's key. Give one")
         if self.max_staleness and (fixed := self.lag or self.lockstep is True):
             other = "lockstep" if fixed is True else "lag"
             raise ValueError(f"{other} fixes a schedule, and max_staleness has none. Remove one")

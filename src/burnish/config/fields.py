@@ -1,10 +1,11 @@
 """The base class and value types that recipe sections are made of."""
 
+import re
 from collections.abc import Callable, Iterator
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 from burnish.utils.user_code.loader import function_name
@@ -68,6 +69,12 @@ def _reject_bool(value: Any) -> Any:
     return value
 
 
+def _check_variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("give the name of an environment variable, in capitals, not the key")
+    return name
+
+
 def as_list(value: Any) -> Any:
     if value is None:
         return []
@@ -80,6 +87,7 @@ _NUMBER = BeforeValidator(_reject_bool)
 Auto = Literal["auto"]
 Text = Annotated[str, Field(min_length=1)]
 Location = Annotated[Text, BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)]
+KeyVariable = Annotated[str, AfterValidator(_check_variable_name)]
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Natural = Annotated[int, Field(ge=0), _NUMBER]
 Number = Annotated[float, _NUMBER]

@@ -19,6 +19,7 @@ from burnish.config.fields import (
     Auto,
     BaseConfig,
     Count,
+    KeyVariable,
     Natural,
     Number,
     Positive,
@@ -116,7 +117,7 @@ class RewardConfig(BaseConfig):
     """It tells the judge what makes a response good. The default is each row's rubric column."""
     scale: OperatorOnly[tuple[Number, Number]] = (1, 5)
     """The judge's lowest and highest scores, which become rewards of 0 and 1."""
-    api_key_env: Resumable[OperatorOnly[Text | None]] = None
+    api_key_env: Resumable[OperatorOnly[KeyVariable | None]] = None
     """The environment variable with the judge's API key. The default is JUDGE_API_KEY, if set."""
 
     @classmethod
@@ -174,13 +175,6 @@ class RewardConfig(BaseConfig):
         if scale[0] >= scale[1]:
             raise ValueError("give the lowest score and then the highest, such as [1, 5]")
         return scale
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _check_api_key_env(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("give the name of an environment variable, in capitals, not the key")
-        return name
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:

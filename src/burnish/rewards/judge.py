@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +20,7 @@ from burnish.templates import Message, ReplyParser
 from burnish.utils.calls import public_url
 from burnish.utils.calls.http import post_json
 from burnish.utils.errors import InputError
+from burnish.utils.secrets import bearer_key
 
 _DEFAULTS = CallDefaults(batch_size=1, concurrency=8, retries=4, timeout=120)
 _KEY_VARIABLE, _ROUTE = "JUDGE_API_KEY", "/chat/completions"
@@ -50,7 +50,7 @@ class JudgeReward(HttpReward):
             raise InputError("reward: judge writes its own messages. Drop them from args.")
         address, mark, query = settings.url.partition("?")
         self._url = address.rstrip("/").removesuffix(_ROUTE) + _ROUTE + mark + query
-        self._key = _api_key(settings.api_key_env)
+        self._key = bearer_key("reward", settings.api_key_env, _KEY_VARIABLE)
         self.description = f"{settings.model} at {public_url(settings.url)}"
         self.label = f"the judge {self.description}"
         super().__init__(settings, _DEFAULTS)
@@ -137,12 +137,3 @@ def _content(completion: Any) -> str:
     if choice.get("finish_reason") == "length":
         raise NoScore("ran out of tokens. Raise max_tokens in the reward's args", retry=False)
     return content if isinstance(content, str) else ""
-
-
-def _api_key(variable: str | None) -> str | None:
-    key = os.environ.get(variable or _KEY_VARIABLE, "").strip()
-    if variable and not key:
-        raise InputError(f"reward: api_key_env names {variable}, which is not set. Set it.")
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"reward: {variable or _KEY_VARIABLE} holds more than a key. Set it anew.")
-    return key or None

@@ -127,6 +127,18 @@ def mark_secret(variables: Collection[str], text: str, key: str) -> None:
         os.environ[SECRETS_VARIABLE] = ",".join(sorted({*_listed(), *variables}))
 
 
+def bearer_key(section: str, variable: str | None, default: str | None = None) -> str | None:
+    """Return the key in the variable that `api_key_env` names, or else any that is in `default`."""
+    key = os.environ.get(variable or default or "", "").strip()
+    if variable and not key:
+        raise InputError(f"{section}: api_key_env names {variable}, which is not set. Set it.")
+    if not (key.isascii() and key.isprintable()):  # httpx would quote it in its complaint.
+        raise InputError(f"{section}: {variable or default} holds more than a key. Set it anew.")
+    if variable:
+        mark_secret([variable], key, "api_key_env")
+    return key or None
+
+
 def _listed() -> set[str]:
     return set(re.findall(r"\w+", os.environ.get(SECRETS_VARIABLE, "")))
 

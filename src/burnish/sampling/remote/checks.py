@@ -1,5 +1,6 @@
 """Describe the servers that a trainer samples on, and check them without calling any."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,6 +147,8 @@ class EngineSpec:
 
     def _missing_here(self) -> Iterator[str]:
         engine = self.config
+        if engine.api_key_env and not os.environ.get(engine.api_key_env, "").strip():
+            yield f"engine: api_key_env names {engine.api_key_env}, which is not set. Set it"
         if not engine.starts_servers:
             return
         if not find_program(engine):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import urlsplit
@@ -233,6 +234,23 @@ def route_url(url: str, route: str) -> str:
     parts = urlsplit(url)
     root = re.sub(r"/(generate|v1/completions|v1)$", "", parts.path.rstrip("/"))
     return parts._replace(path=root + route).geturl()
+
+
+def is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def key_advice(error: CallError, variable: str | None, setting: str) -> str:
+    """Return a sentence to follow a 401. `variable` holds the key that was sent, if one was."""
+    if error.status != httpx.codes.UNAUTHORIZED:
+        return ""
+    if variable:
+        return f". It refused the key in {variable}"
+    return f". It needs a key, and was sent none. Set {setting}"
 
 
 @contextmanager

@@ -80,7 +80,8 @@ def open_pool(
     )
     servers = engine.url or start_replicas(engine, spec, log_dir, closing)
     limits = ReplicaLimits(slots=slots, timeout=engine.timeout, max_wait=engine.max_wait)
-    pool = ReplicaPool([Replica(CLIENTS[engine.name], server, limits) for server in servers])
+    client = CLIENTS[engine.name]
+    pool = ReplicaPool([Replica(client, server, limits, engine.api_key_env) for server in servers])
     closing.callback(pool.close)
     pool.connect()
     if engine.url:

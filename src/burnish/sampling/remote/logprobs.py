@@ -7,9 +7,10 @@ from typing import Any
 import httpx
 
 from burnish.sampling.remote import CLIENTS
-from burnish.sampling.remote.client import parsing_reply, route_url
+from burnish.sampling.remote.client import is_loopback, key_advice, parsing_reply, route_url
 from burnish.utils.calls import CallError, public_url
 from burnish.utils.calls.http import get_json, http_client, post_json
+from burnish.utils.secrets import bearer_key
 
 
 class LogprobClient:
@@ -50,13 +51,16 @@ class LogprobClient:
         return post_json(self._http, route_url(self._url, route), body)
 
 
-def connect(url: str) -> LogprobClient:
-    http = http_client(LogprobClient.timeout)
+def connect(url: str, key_variable: str | None = None) -> LogprobClient:
+    """No key is sent by default, since an engine's is meant for another server."""
+    key = bearer_key("method", key_variable)
+    http = http_client(LogprobClient.timeout, key, proxies=not is_loopback(url))
     try:
         return LogprobClient(url, http)
-    except CallError:
+    except CallError as error:
         http.close()
-        raise
+        advice = key_advice(error, key_variable, "method.api_key_env to the variable that holds it")
+        raise CallError(f"{error}{advice}", error.retry, error.status) from None
 
 
 def is_url(name: str) -> bool:

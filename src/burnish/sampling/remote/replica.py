@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -21,12 +20,15 @@ from burnish.sampling.remote.client import (
     OriginalModel,
     ServerAddress,
     WeightSnapshot,
+    is_loopback,
+    key_advice,
     parsing_reply,
 )
 from burnish.sampling.remote.process import ServerProcess
 from burnish.utils.calls import CallError, public_url
 from burnish.utils.calls.failures import CallTimeout
 from burnish.utils.errors import InputError, NonFiniteError, ServiceUnavailable
+from burnish.utils.secrets import bearer_key
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +53,23 @@ class Replica:
     """A server, given by its URL or its process. Run its coroutines through `supervised`."""
 
     def __init__(
-        self, engine: type[EngineClient], server: str | ServerProcess, limits: ReplicaLimits
+        self,
+        engine: type[EngineClient],
+        server: str | ServerProcess,
+        limits: ReplicaLimits,
+        key_variable: str | None = None,
     ) -> None:
         self._engine, self._limits = engine, limits
         self._process = None if isinstance(server, str) else server
         if isinstance(server, str):
-            self._address = ServerAddress(server, os.environ.get(engine.key_variable, "").strip())
+            self._address = ServerAddress(
+                server, bearer_key("engine", key_variable, engine.key_variable)
+            )
             self.name = f"the {engine.name} server at {public_url(server)}"
         else:
             self._address = server.address
             self.name = f"the {engine.name} server that Burnish started"
+        self._key_variable = (key_variable or engine.key_variable) if self._address.key else None
         self._probe_interval = min(_MAX_PROBE_INTERVAL, limits.timeout / _PROBES_PER_TIMEOUT)
         self._probe_timeout = limits.timeout / 4
         self._to_restore: OriginalModel | None = None
@@ -88,7 +97,8 @@ class Replica:
         except CallTimeout as error:
             raise self._unavailable(f"{error} (engine.max_wait)") from None
         except CallError as error:
-            advice = f". Set {self._engine.key_variable} to its key" if error.status == 401 else ""
+            setting = f"{self._engine.key_variable}, or name another variable in engine.api_key_env"
+            advice = "" if self._process else key_advice(error, self._key_variable, setting)
             raise self._unavailable(f"{error}{advice}") from None
         finally:
             await _cancel([task, monitor])
@@ -126,8 +136,9 @@ class Replica:
                 raise
             except CallError as error:
                 needs = f"It must be able to read {weights.folder}, and needs {client.requirements}"
-                advice = "" if self._process else f". {needs}"
-                raise CallError(f"did not take the weights: it {error}{advice}") from None
+                advice = "" if self._process or error.status == 401 else f". {needs}"
+                reason = f"did not take the weights: it {error}{advice}"
+                raise CallError(reason, status=error.status) from None
             if not await self._retry(partial(client.holds, weights)):
                 raise CallError(
                     f"serves stale weights: it was sent version {weights.version}, and does not "
@@ -289,7 +300,7 @@ class Replica:
             headers={"Authorization": f"Bearer {key}"} if key else None,
             transport=httpx.AsyncHTTPTransport(_ssl_context(), uds=socket) if socket else None,
             verify=_ssl_context(),
-            trust_env=self._process is None,  # Only a user's server may be behind a proxy.
+            trust_env=not is_loopback(url),  # A proxy would be shown the key for nothing.
         ) as http:
             yield self._engine(url, http)
 

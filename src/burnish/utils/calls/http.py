@@ -17,10 +17,11 @@ _OVER_QUOTA = (_TOO_MANY_REQUESTS, 503, 529)
 _QUOTED_CHARACTERS = 200
 
 
-def http_client(timeout: float, key: str | None = None) -> httpx.Client:
+def http_client(timeout: float, key: str | None = None, proxies: bool = True) -> httpx.Client:
     """Return a client that threads can share. Its callers limit how many requests are open."""
     headers = {"Authorization": f"Bearer {key}"} if key else None
-    return httpx.Client(timeout=timeout, limits=httpx.Limits(max_connections=None), headers=headers)
+    limits = httpx.Limits(max_connections=None)
+    return httpx.Client(timeout=timeout, limits=limits, headers=headers, trust_env=proxies)
 
 
 def public_url(url: str) -> str:
