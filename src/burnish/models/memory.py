@@ -1,14 +1,15 @@
 """Estimate what a process holds at its peak. docs/memory.md gives the estimate's accuracy."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from burnish.config.parallel import ParallelConfig
 from burnish.models.attention.dense import TILE_TOKENS
 from burnish.models.cpu_kernels.decode import skinny_gemm_target
 from burnish.models.hardware import Hardware
 from burnish.models.matmul import WIDENED_ELEMENTS
 from burnish.models.policy import CHUNK_LOGITS
 from burnish.models.shape import ModelShape
+from burnish.models.sharding import DTYPE_BYTES, ShardingPlan, WeightGroup
 from burnish.models.tiling import FEED_FORWARD_TILE
 from burnish.models.vision.encoder import FEATURE_CACHE_BYTES
 
@@ -25,7 +26,6 @@ _STATES_WHILE_OFFLOADING = 5
 # Stage 1 sends widened gradients in buckets of this many values, whatever it is told.
 _UNBUCKETED = 5 * 10**8
 _SPARE_STATES = 16
-_DTYPE_BYTES = {"fp32": 4, "bf16": 2}
 ZERO_BUCKET = 25 * 10**6  # DeepSpeed sends this many values at a time. Its default takes GBs.
 
 
@@ -41,14 +41,6 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class ShardingPlan:
-    """How ranks shard the model and the tokens."""
-
-    settings: ParallelConfig = ParallelConfig()  # noqa: RUF009 (it is frozen)
-    shard_degree: int = 1
-
-
-@dataclass(frozen=True)
 class MemoryEstimate:
     """The bytes that one rank needs for a model."""
 
@@ -56,7 +48,7 @@ class MemoryEstimate:
     hardware: Hardware
     quantization: str
     image_fraction: float = 1.0  # Up to this fraction of a micro-batch may be image tokens.
-    sharding: ShardingPlan = ShardingPlan()
+    sharding: ShardingPlan = ShardingPlan()  # noqa: RUF009 (it is frozen)
     moment_bytes: float = 8  # The optimizer's mean for a trained weight, besides any master.
 
     @property
@@ -71,76 +63,69 @@ class MemoryEstimate:
     def _operand_itemsize(self) -> int:
         return 4 if self.hardware.matmul.widen else self._itemsize
 
+    @cached_property
+    def groups(self) -> list[WeightGroup]:
+        experts = self._packed_experts
+        return self.sharding.groups(self.shape, self._packed_params - experts, experts)
+
+    @property
+    def _sharded(self) -> list[WeightGroup]:
+        return [group for group in self.groups if group.gathering != "never"]
+
     def parts(self, work: Workload) -> dict[str, int]:
         """Return the bytes for each use. `peak_bytes` knows which are held together."""
-        masters = 4 * self.hardware.has_master_weights
         slack = _CUDA_FRAGMENTATION if self._on_cuda else _FRAGMENTATION[self.quantization]
+        weights, gradients, optimizer = map(sum, zip(*map(self._state, self.groups), strict=True))
+        # These are held only during a pass, so that loading and saving have their room.
+        gathered, reducing = self._gathered_bytes, self._reducing_bytes
+        loading = max(0, self._host_bytes - gathered - reducing)
         parts = {
             "runtime": RUNTIME_BYTES[self.hardware.device.type],
-            "weights": self.weights + self._feature_cache_bytes,
-            "gradients": 4 * self.shape.trainable,
-            "optimizer": round((self.moment_bytes + masters) * self.shape.trainable),
+            "weights": round(weights) + self._packed_bytes + gathered + self._feature_cache_bytes,
+            "gradients": round(gradients) + reducing,
+            "optimizer": round(optimizer),
             "activations": int(slack * self._activation_bytes(work)),
             "cache": self._sampling_bytes(work),
-            "loading": self._loading_bytes,
+            "loading": loading if self._sharded else self._loading_bytes,
             "host": self._pinned_bytes(work),
         }
-        settings = self.sharding.settings
-        if work.slots and (kept := self.weights * settings.shards_params + self._graph_bytes):
+        if work.slots and (kept := self._sampler_bytes + self._graph_bytes):
             parts["sampler"] = kept
-        if settings.zero_stage:
-            return parts | self._zero_parts()
-        return parts | self._fsdp_parts() if self.sharding.shard_degree > 1 else parts
+        return parts | self._zero_parts() if self.sharding.settings.zero_stage else parts
 
     def offloaded(self, parts: dict[str, int]) -> int:
         """Return the bytes of weights and optimizer state that are offloaded while sampling."""
-        settings, shape = self.sharding.settings, self.shape
-        weights = parts["weights"] - self._feature_cache_bytes
-        if self.sharding.shard_degree > 1 and settings.shards_params:
-            weights -= self._gathered_params * self._itemsize
-        # Only an unsharded trainer keeps a gradient buffer that can be offloaded.
-        state = parts["optimizer"] + 4 * shape.trainable * (self.sharding.shard_degree == 1)
-        sizes = {"weights": weights, "optimizer": state}
+        settings = self.sharding.settings
+        weights = parts["weights"] - self._feature_cache_bytes - self._gathered_bytes
+        if self.sharding.whole_frozen:  # The sampler reads all but the shards.
+            weights = round(sum(self._state(group)[0] for group in self._sharded))
+        # Only unsharded weights have a gradient buffer that can be offloaded.
+        buffer = 0 if settings.zero_stage else 4 * self.groups[-1].trained
+        sizes = {"weights": weights, "optimizer": parts["optimizer"] + buffer}
         return sum(sizes.get(part, 0) for part in {*settings.offload_while_sampling})
 
-    def traffic(self, tokens: int, micro_batches: int, updates: int) -> int:
-        """Return the bytes sent while training on `tokens` local tokens, with ring collectives."""
-        shape, settings, degree = self.shape, self.sharding.settings, self.sharding.shard_degree
-        gradient = shape.trainable * _DTYPE_BYTES[settings.reduce_dtype]
-        others = _remote_fraction(degree)
-        weights = self._unpacked * self._itemsize
-        if settings.zero_stage in (1, 2):  # Gradients are all-reduced, and new weights gathered.
-            reductions = updates if settings.zero_stage == 1 else micro_batches
-            sent = others * (2 * gradient * reductions + shape.trainable * self._itemsize * updates)
-        else:
-            again = 0 if settings.shard == "gradients" else others
-            if settings.secondary_size > 1:
-                again = _remote_fraction(settings.secondary_size)
-            within = others * (weights + gradient) + again * weights
-            between = 2 * _remote_fraction(settings.processes // degree) * gradient / degree
-            sent = within * micro_batches + between * updates
-        states = 2 * (2 * shape.query_width + 2 * shape.key_width) * shape.layers * self._itemsize
-        return int(sent + _remote_fraction(settings.sequence) * tokens * states)
+    @property
+    def reference_bytes(self) -> int:
+        """Return the bytes of this rank's copy of the trained weights."""
+        sharded = sum(group.trained // group.shards.size for group in self._sharded)
+        return (sharded + self.groups[-1].trained) * self._itemsize
 
-    def _fsdp_parts(self) -> dict[str, int]:
-        shape, fraction = self.shape, self._local_fraction(self.sharding.settings.cpu_offload)
-        frozen = (self._unpacked - shape.trainable) * self._itemsize
-        shards = fraction * (frozen + 4 * shape.trainable)
-        packed = self.weights - self._unpacked * self._itemsize
-        # These are held only during a pass, so that loading and saving have their room.
-        gathered, reducing = self._gathered_params * self._itemsize, self._reducing_bytes
-        return {
-            "weights": int(shards + gathered + packed) + self._feature_cache_bytes,
-            "gradients": int(4 * fraction * shape.trainable + reducing),
-            "optimizer": int(self.moment_bytes * fraction * shape.trainable),
-            "loading": max(0, self._host_bytes - gathered - reducing),
-        }
+    def _state(self, group: WeightGroup) -> tuple[float, float, float]:
+        """Return the bytes of the weights, gradients and optimizer state that stay on the rank."""
+        if group.gathering == "never":
+            updated = self.moment_bytes + 4 * self.hardware.has_master_weights
+            state = updated * group.trained / group.shards.size
+            return group.count * self._itemsize, 4 * group.trained, state
+        # Trained shards are fp32, and so their own masters.
+        fraction = self._local_fraction(self.sharding.settings.cpu_offload) / group.shards.size
+        trained, frozen = fraction * group.trained, fraction * group.frozen
+        return 4 * trained + frozen * self._itemsize, 4 * trained, self.moment_bytes * trained
 
     def _zero_parts(self) -> dict[str, int]:
         settings, degree = self.sharding.settings, self.sharding.shard_degree
         trained = self.shape.trainable
-        fraction = self._local_fraction(settings.adam_offload)
-        summed = _DTYPE_BYTES[settings.accumulate_dtype]
+        fraction = self._local_fraction(settings.adam_offload) / degree
+        summed = DTYPE_BYTES[settings.accumulate_dtype]
         sending = (1 + settings.overlap) * ZERO_BUCKET * (self._itemsize + 4)
         masters = 0 if settings.stage == 3 and self._itemsize == 4 else 4  # Also in bf16-pure.
         # The optimizer is handed its shard once more, flat and in fp32.
@@ -149,42 +134,47 @@ class MemoryEstimate:
             gradients += summed * trained / degree  # They stay on the GPU.
         elif self._itemsize < summed and settings.stage == 1 and fraction:
             sending += summed * min(trained, _UNBUCKETED)
+        outer, layers = self.shape.outer * (not self.shape.adapter), self.shape.layers
+        reducing = (outer + (trained - outer) // layers) * (self._itemsize + 4)
         parts = {
-            "gradients": int(gradients + self._reducing_bytes + sending),
+            "gradients": int(gradients + reducing + sending),
             "optimizer": int((self.moment_bytes + masters) * fraction * trained),
             "loading": self._host_bytes,
         }
         if settings.stage < 3:
             return parts
         copies = 1 / degree + (settings.secondary_size > 1) / settings.secondary_size
-        weights = int((copies * self._unpacked + self._gathered_params) * self._itemsize)
-        return parts | {"weights": weights + self._feature_cache_bytes}
+        sharded, whole = self.groups
+        weights = int((copies * sharded.count + whole.count) * self._itemsize)
+        return parts | {"weights": weights + self._gathered_bytes + self._feature_cache_bytes}
 
-    def _local_fraction(self, offloaded: bool) -> float:
-        on_host = offloaded and self._on_cuda
-        return 0 if on_host else 1 / self.sharding.shard_degree
-
-    @property
-    def _outer_params(self) -> int:
-        return self.shape.parameters - self.shape.linear - self.shape.experts
+    def _local_fraction(self, offloaded: bool) -> int:
+        return 0 if offloaded and self._on_cuda else 1
 
     @property
-    def _layer_params(self) -> int:
-        return (self._unpacked - self._outer_params) // self.shape.layers
-
-    @property
-    def _gathered_params(self) -> int:
+    def _gathered_bytes(self) -> int:
         """The embeddings stay gathered through a pass, and the next layer is prefetched."""
-        if self.sharding.settings.shard == "gradients":
-            return self._unpacked
-        return self._outer_params + 2 * self._layer_params
+        return self._itemsize * sum(
+            group.outer + 2 * group.per_layer if group.gathering == "layer" else group.count
+            for group in self._sharded
+        )
 
     @property
     def _reducing_bytes(self) -> int:
         """Return the bytes of the unsharded gradients that are on their way to the other ranks."""
-        adapter = self.shape.adapter
-        count = adapter // self.shape.layers if adapter else self._outer_params + self._layer_params
-        return count * (self._itemsize + 4)
+        reduced, total = DTYPE_BYTES[self.sharding.settings.reduce_dtype], 0
+        for group in self._sharded:
+            outer = 0 if self.shape.adapter else group.outer
+            total += (outer + (group.trained - outer) // group.layers) * (self._itemsize + reduced)
+            total += group.trained * reduced * (group.gathering == "update")
+        return total
+
+    @property
+    def _sampler_bytes(self) -> int:
+        """The local engine has a whole copy of the weights that the trainer's rank has parts of."""
+        split = self.shape.experts * (self.sharding.expert_degree > 1)
+        held = split // self.sharding.expert_degree
+        return (sum(group.count for group in self._sharded) + split - held) * self._itemsize
 
     @property
     def _host_bytes(self) -> int:
@@ -203,14 +193,20 @@ class MemoryEstimate:
         return {"nf4": shape.nf4.experts, "mxfp4": shape.experts}.get(self.quantization, 0)
 
     @property
-    def _unpacked(self) -> int:
-        return self.shape.parameters - self._packed_params + self.shape.adapter
+    def _all_packed_bytes(self) -> float:
+        is_nf4 = self.quantization == "nf4"
+        return self.shape.nf4.nbytes if is_nf4 else self._packed_experts * _MXFP4_BYTES
+
+    @property
+    def _packed_bytes(self) -> int:
+        elsewhere = self._packed_experts * (1 - 1 / self.sharding.expert_degree)
+        return int(self._all_packed_bytes * (1 - elsewhere / (self._packed_params or 1)))
 
     @property
     def weights(self) -> int:
-        is_nf4 = self.quantization == "nf4"
-        packed = self.shape.nf4.nbytes if is_nf4 else self._packed_experts * _MXFP4_BYTES
-        return int(packed + self._unpacked * self._itemsize)
+        """Return the bytes of the whole model."""
+        unpacked = self.shape.parameters - self._packed_params + self.shape.adapter
+        return int(self._all_packed_bytes + unpacked * self._itemsize)
 
     @property
     def saved_model(self) -> int:
@@ -366,10 +362,6 @@ class MemoryEstimate:
 def cached_states(rows: int) -> int:
     """Return the most recurrent states that the sampler keeps: each row's own, and snapshots."""
     return 2 * rows + _SPARE_STATES
-
-
-def _remote_fraction(ranks: int) -> float:
-    return (ranks - 1) / ranks
 
 
 def peak_bytes(parts: dict[str, int]) -> int:

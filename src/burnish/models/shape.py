@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.config.model import LoraConfig
 from burnish.models.fast_path import unsupported_reason
@@ -26,8 +27,10 @@ from burnish.models.recurrent.interface import is_recurrent
 from burnish.models.recurrent.sizes import RecurrentSizes
 from burnish.models.spec import ModelSpec, meta_model, new_meta_model
 from burnish.models.tiling import tileable_blocks
-from burnish.models.vision.tower import frozen_modules, frozen_parts, text_model
+from burnish.models.vision.tower import frozen_modules, frozen_parts, text_model, tower_parameters
 from burnish.utils.errors import InputError
+
+_AFTER_EXPERTS = re.compile("shared_(expert|mlp)|post_feedforward")
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,16 @@ class TowerShape:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's sizes. The first nine count parameters."""
+    """A model's sizes. The first twelve count parameters."""
 
     parameters: int
     trainable: int
     adapter: int  # This counts the low-rank factors. DoRA's magnitudes are too few to matter.
     linear: int  # This leaves out the head.
     experts: int
+    expert_adapter: int  # This is the part of the adapter that is on the experts.
+    outer: int  # These are in neither a layer nor a vision tower.
+    in_tower: int
     matrices: int  # These are the trained ones of `hidden_matrices`.
     embeddings: int  # These are the trained ones of `embedding_tables`.
     largest: int  # This is the largest tensor that is not the experts'.
@@ -60,6 +66,9 @@ class ModelShape:
     heads: int
     inner: int  # One token passes through this feed-forward width, summed over its experts.
     experts_per_token: int
+    expert_count: int  # A layer with experts has this many.
+    expert_layers: int
+    has_more_after_experts: bool  # Its layers also have shared experts, or a norm of the output.
     gated: bool
     unpackable: str | None  # This says why it must run one sequence at a time.
     fusable: bool  # It packs, and has the RMS norms and gates that are fused.
@@ -109,7 +118,10 @@ def measure_shape(source: ModelSpec) -> ModelShape:
     frozen.update(
         p for part in frozen_parts(model, source.freezes_tower) for p in part.parameters()
     )
-    adapter = _adapter_size(model, source, settings.lora) if settings.lora else 0
+    adapters = _adapter_sizes(model, source, settings.lora) if settings.lora else (0, 0)
+    adapter, in_tower = sum(adapters), sum(p.numel() for p in tower_parameters(model))
+    blocks = [m for m in text_model(model).modules() if isinstance(m, GradientCheckpointingLayer)]
+    in_layers = sum(p.numel() for p in nn.ModuleList(blocks).parameters())
     width = model.get_input_embeddings().weight.shape[1]
     heads = largest_setting(config, "num_attention_heads") or 1
     head_dim = largest_setting(config, "head_dim") or width // heads
@@ -133,6 +145,9 @@ def measure_shape(source: ModelSpec) -> ModelShape:
         adapter=adapter,
         linear=sum(m.weight.numel() for m in model.modules() if is_linear(m) and m is not head),
         experts=sum(weight.numel() for weight in experts),
+        expert_adapter=adapters[1],
+        outer=total - in_tower - in_layers,
+        in_tower=in_tower,
         matrices=adapter or sum(p.numel() for p in hidden_matrices(model) - frozen),
         embeddings=0 if adapter else sum(p.numel() for p in embedding_tables(model) - frozen),
         largest=max(p.numel() for p in model.parameters() if p.ndim < 3),
@@ -144,6 +159,9 @@ def measure_shape(source: ModelSpec) -> ModelShape:
         heads=heads,
         inner=routed * experts[1][0].numel() // width if experts else inner or 4 * width,
         experts_per_token=routed,
+        expert_count=len(experts[0]) if experts else 0,
+        expert_layers=len(experts) // 2,
+        has_more_after_experts=any(map(_AFTER_EXPERTS.search, dict(model.named_modules()))),
         expert_matrix=experts[0][0].numel() if experts else 0,
         gated=gated,
         unpackable=unpackable,
@@ -206,12 +224,14 @@ def _measure_tower(source: ModelSpec) -> TowerShape:
     )
 
 
-def _adapter_size(model: Any, source: ModelSpec, lora: LoraConfig) -> int:
+def _adapter_sizes(model: Any, source: ModelSpec, lora: LoraConfig) -> tuple[int, int]:
+    """Return the adapter's parameters on layers, and on experts."""
     sides = sum(sum(layer.weight.shape) for layer in _adapted_layers(model, source, lora))
     parameters = [*lora.target_parameters] if source.adapter else target_parameters(model, lora)
     stacks = (w for name, w in adaptable_experts(model).items() if matches(name, parameters))
     expert_rank = resolve_experts(model, lora).expert_rank or lora.rank
-    return max(1, lora.rank * sides + expert_rank * sum(len(w) * sum(w.shape[1:]) for w in stacks))
+    on_experts = expert_rank * sum(len(w) * sum(w.shape[1:]) for w in stacks)
+    return max(lora.rank * sides, 1 - on_experts), on_experts
 
 
 def _adapted_layers(model: Any, source: ModelSpec, lora: LoraConfig) -> list[Any]:

@@ -15,8 +15,9 @@ from burnish.config.recipe import trainer_conflicts
 from burnish.config.schema import OptimizerConfig, Precision, TrainConfig
 from burnish.models import Hardware, ModelSpec, choose_hardware, open_loaded, open_model
 from burnish.models.hf_config import context_length, working_length
-from burnish.models.memory import MemoryEstimate, ShardingPlan
+from burnish.models.memory import MemoryEstimate
 from burnish.models.shape import measure_shape
+from burnish.models.sharding import ShardingPlan
 from burnish.models.spec import locate_recorded
 from burnish.models.tokenizer import PromptDefaults
 from burnish.trainer.optimizer import check_optimizer, state_bytes
@@ -126,7 +127,7 @@ def estimate_memory(
     image_fraction: float = 0.0,
 ) -> MemoryEstimate:
     quantization = model.settings.quantization if model.settings.lora else "none"
-    sharding = ShardingPlan(parallel, parallel.shard_degree(per_node))
+    sharding = ShardingPlan(parallel, per_node)
     shape = measure_shape(model)
     moments = state_bytes(optimizer, shape) / shape.trainable
     return MemoryEstimate(shape, hardware, quantization, image_fraction, sharding, moments)

@@ -10,6 +10,7 @@ from burnish.evaluation.showcase import SHOWCASE_SLOTS
 from burnish.models import ModelSpec
 from burnish.models.load import frozen_bytes
 from burnish.models.memory import MemoryEstimate, Workload
+from burnish.models.traffic import Passes, predict_traffic
 from burnish.runs.plan.plan import Plan
 from burnish.sampling.local.engine import cache_tokens_for
 from burnish.trainer.config import MAX_SLOTS, estimate_memory
@@ -100,9 +101,8 @@ class MemoryPlanner:
         updates, epochs = (rollouts.method.updates, rollouts.method.epochs) if rollouts else (1, 1)
         tokens = math.ceil(max(self.step_tokens) / self.plan.recipe.parallel.processes)
         micro_batches = updates * math.ceil(tokens / updates / memory.sizes[MICRO_BATCH])
-        return epochs * sum(
-            model.traffic(tokens, micro_batches, updates) for model in self._trained
-        )
+        passes = Passes(tokens, micro_batches, updates, memory.sizes[CHECKPOINTING])
+        return epochs * sum(predict_traffic(model, passes).total for model in self._trained)
 
     @property
     def _trained(self) -> list[MemoryEstimate]:
@@ -194,10 +194,8 @@ class MemoryPlanner:
     def _other_models(self, work: Workload) -> dict[str, int]:
         """They take turns with the policy, so only what they keep between turns is added."""
         policy, kept = self.policy, ("weights", "gradients", "optimizer")
-        shards = policy.sharding.shard_degree if policy.sharding.settings.shards_params else 1
-        reference = policy.shape.trainable * policy.hardware.dtype.itemsize // shards
         return {
-            "reference": reference * self.plan.algorithm.keeps_reference,
+            "reference": policy.reference_bytes * self.plan.algorithm.keeps_reference,
             **{name: sum(map(m.parts(work).__getitem__, kept)) for name, m in self.others.items()},
             **self.frozen_bytes,
             "rewards": self.plan.rewards.memory_bytes,

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from burnish.config.model import LoraConfig
-from burnish.models.memory import ShardingPlan
 from burnish.models.nf4_targets import measure_nf4
 from burnish.models.shape import measure_shape, meta_model
 from burnish.runs.plan.memory import MemoryPlanner
@@ -67,10 +66,10 @@ def _changes(planner: MemoryPlanner) -> Iterator[tuple[str, MemoryPlanner]]:
 
     if (parallel := planner.plan.recipe.parallel).processes > 1 and parallel.shard != "full":
         full = parallel.model_copy(update={"shard": "full"})
-        yield "parallel.shard=full", changed(sharding=ShardingPlan(full, parallel.processes))
+        yield "parallel.shard=full", changed(sharding=replace(policy.sharding, settings=full))
     if parallel.zero_stage in (1, 2) and policy.quantization == "none":
         third = parallel.model_copy(update={"stage": 3})
-        yield "parallel.stage=3", changed(sharding=ShardingPlan(third, parallel.processes))
+        yield "parallel.stage=3", changed(sharding=replace(policy.sharding, settings=third))
     may_pack = policy.sharding.settings.zero_stage < 3
     if model.packing != "none" and policy.shape.adapter and may_pack:
         yield f"model.quantization={model.packing}", changed(quantization=model.packing)
