@@ -1,5 +1,6 @@
 """A recipe's `parallel` section."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -104,10 +105,15 @@ class ParallelConfig(BaseConfig):
     def shards_params(self) -> bool:
         """Whether weights are sharded, so that the local engine needs its own whole copy."""
         unsharded = self.processes == 1 or self.shard in ("none", "optimizer") or self.group == 1
-        return not unsharded and self.zero_stage not in (1, 2)
+        return self.expert not in ("auto", 1) or not (unsharded or self.zero_stage in (1, 2))
 
     def shard_degree(self, per_node: int) -> int:
         """Return the number of processes over which one copy of the optimizer state is sharded."""
         if self.shard == "hybrid":
             return per_node if self.group == "auto" else self.group
         return 1 if self.shard == "none" else self.processes
+
+    def expert_shards(self, per_node: int) -> int:
+        """Return the number of processes over which one rank's experts are sharded further."""
+        degree = self.shard_degree(per_node)
+        return degree // math.gcd(degree, 1 if self.expert == "auto" else self.expert)

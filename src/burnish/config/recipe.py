@@ -57,7 +57,10 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
 def trainer_conflicts(
     model: ModelConfig, optimizer: OptimizerConfig, parallel: ParallelConfig, precision: str
 ) -> Iterator[str]:
-    if optimizer.name in ("adamw8bit", "muon") and (parallel.shards_params or parallel.zero_stage):
+    shards_state = parallel.shards_params or (
+        parallel.shard == "optimizer" and parallel.processes > 1
+    )
+    if optimizer.name in ("adamw8bit", "muon") and (shards_state or parallel.zero_stage):
         yield (
             f"optimizer.name: {optimizer.name} needs each weight whole, so its state cannot be "
             "sharded. Use parallel.strategy=fsdp with parallel.shard=none, or use adamw, whose "

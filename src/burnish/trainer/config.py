@@ -61,6 +61,8 @@ class TrainerConfig:
     """A checkpoint whose weights are loaded in place of the model's."""
     keep_reference: bool = False
     """Copy the reference's weights at the start, and not when they are first needed."""
+    samples_locally: bool = False
+    """The local engine will read this trainer's frozen weights, so they are not sharded."""
 
     def check_ids(self, tokens: Sequence[int], label: str) -> None:
         if (largest := max(tokens, default=0)) >= self.model.vocabulary:

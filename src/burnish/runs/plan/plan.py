@@ -59,6 +59,13 @@ class Plan(RunSpec):
         return algorithm(self)
 
     @property
+    def samples_locally(self) -> bool:
+        """Whether the local engine runs. A showcase uses it even beside servers."""
+        recipe = self.recipe
+        samples = recipe.method.samples or bool(self.tasks)
+        return bool(recipe.showcase.prompts) or (samples and not recipe.engine.is_server)
+
+    @property
     def eval_every(self) -> int | None:
         if epochs := self.recipe.eval.every_epochs:
             return _steps_in(epochs, self.recipe, self.epoch_rows)
