@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,8 @@ import pytest
 import burnish
 from benchmarks import cluster_plans
 from burnish.distributed.rank_info import RankInfo, find_rank_info
+from burnish.distributed.rendezvous import loopback_store
+from burnish.utils.errors import InputError, Interrupted, RankFailure, RankLost
 from tests.helpers import tiny
 from tests.helpers.forks import fork
 from tests.helpers.ranks import assert_all_gone, environments, meeting_place, train_all
@@ -23,10 +26,14 @@ from tests.helpers.training import by_position, lines, outcome, start, train_wit
 pytestmark = pytest.mark.slow
 
 SLOW = """
-import time
+import os, time
 from pathlib import Path
 
 def digits(completions, trainer_state, **_):
+    if Path("fork").exists() and Path("hold").exists() and not os.fork():
+        os.setsid()
+        time.sleep(100)  # It holds the run folder's lock too.
+        os._exit(0)
     while trainer_state.global_step == 2 and Path("hold").exists():
         Path("held").touch()
         time.sleep(0.05)
@@ -59,31 +66,84 @@ def holding(recipe):
     return recipe
 
 
-def test_a_killed_rank_is_named_and_the_run_resumes_exactly(holding):
-    launcher = start("train", holding, *TWO)
-    held_in_step_3(launcher)
-    victim, everyone = rank_of(launcher, 1)
-    listening = [c for p in everyone for c in p.net_connections() if c.status == "LISTEN"]
-    assert listening and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
-    time.sleep(3)  # A slow reward outlasts the time-out, and is not taken for death.
-    assert launcher.poll() is None
-    victim.kill()
-    _, error = launcher.communicate(timeout=300)
-    assert launcher.returncode == 1 and "Traceback" not in error
-    assert "Error: Rank 1 " in error and "same command resumes" in error
-    assert_all_gone(everyone)
-
+def test_killed_ranks_are_replaced_and_the_weights_are_those_of_an_unbroken_run(holding):
     launcher = start("train", holding, *TWO)
     held_in_step_3(launcher)
     _, everyone = rank_of(launcher, 0)
+    listening = [c for p in everyone for c in p.net_connections() if c.status == "LISTEN"]
+    assert listening and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+    time.sleep(3)  # A slow reward outlasts the time-out, and is not taken for death.
+    assert all(process.is_running() for process in everyone)
     launcher.kill()
     assert_all_gone(everyone)
     launcher.communicate()
 
+    Path("fork").touch()
+    launcher = start("train", holding, *TWO)
+    for rank in (1, 0):
+        held_in_step_3(launcher)
+        time.sleep(0.5)  # The launcher must see the reward's child.
+        victim, everyone = rank_of(launcher, rank)
+        victim.kill()
+        assert_all_gone(everyone)
     Path("hold").unlink()
-    burnish.train(holding, TWO)
+    printed, error = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0 and "Traceback" not in error
+    assert error.count("The processes were restarted.") == 2
+    assert printed.startswith("The run was restarted after step 2. Rank 1 ")
+    first, second = json.loads(Path("run/manifest.json").read_text())["restarts"]
+    assert first["step"] == second["step"] == 2 and second["cause"].startswith("Rank 0 ")
+
     train_all([burnish.load_recipe(holding, [*TWO, "output=whole"])], 2, forked=True)
     assert outcome("run") == outcome("whole")
+
+
+def test_only_a_loss_is_restarted_and_only_so_often(recipe, monkeypatch):
+    def fail(*_):
+        raise errors.pop(0)
+
+    monkeypatch.setattr(import_module("burnish.distributed.launch"), "_run_ranks", fail)
+    for last in (InputError("no"), Interrupted("no"), KeyError("no"), RankFailure("no")):
+        errors = [RankLost("Gone."), last, None]
+        with pytest.raises(type(last), match="no"):
+            burnish.train(recipe, TWO)
+        assert errors == [None]
+    errors = [RankLost("Gone.") for _ in range(4)]
+    with pytest.raises(RankLost, match=r"Gone. All of parallel.restarts \(1\) .* command resumes"):
+        burnish.train(recipe, [*TWO, "parallel.restarts=1"])
+    with pytest.raises(RankLost, match=r"^Gone\.$"):
+        burnish.launch(print, 2)
+    assert len(errors) == 1
+
+
+def test_the_users_torchrun_resumes_after_a_loss_but_not_after_a_stop(holding):
+    """The test plays torchrun, whose store outlives the ranks and whose nodes count differently."""
+    store = loopback_store()
+
+    def ranks(*restarts):
+        agent = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        return [
+            fork("train", holding, *TWO, env=own | agent | {"TORCHELASTIC_RESTART_COUNT": count})
+            for own, count in zip(environments(2), restarts, strict=True)
+        ]
+
+    leader, other = ranks("0", "0")
+    held_in_step_3(leader, other)
+    leader.kill()
+    assert "Rank 0 (on " in other.communicate()[1] and other.returncode == 1
+
+    leader, other = ranks("1", "0")
+    held_in_step_3(leader, other)
+    other.send_signal(signal.SIGUSR1)
+    assert "were restarted. Rank 0 (on " in leader.communicate()[1] and leader.returncode == 75
+    other.communicate()
+
+    Path("hold").unlink()
+    leader, other = ranks("2", "1")
+    assert "lost no rank, so it is not run again. Interrupted" in leader.communicate()[1]
+    assert other.communicate() == ("", "") and (leader.returncode, other.returncode) == (1, 0)
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    assert manifest["status"] == "interrupted" and len(manifest["restarts"]) == 1
 
 
 def slurm_tasks(*arguments):

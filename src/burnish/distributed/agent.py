@@ -16,7 +16,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from burnish.distributed.outcome import write_error
 from burnish.distributed.rendezvous import LOOPBACK, loopback_store
-from burnish.utils.errors import Interrupted, RankFailure
+from burnish.utils.errors import Interrupted, RankLost
 
 _POLL_SECONDS = 0.2
 
@@ -35,8 +35,7 @@ def main(caller: str, worker: str, processes: str, outcome: str, *options: str) 
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         how = failure.signal_name() if failure.exitcode < 0 else f"status {failure.exitcode}"
-        cause = f"Rank {rank} ended with {how}. The same command resumes."
-        write_error(Path(outcome), RankFailure(cause))
+        write_error(Path(outcome), RankLost(f"Rank {rank} ended with {how}."))
     except SignalException:
         write_error(Path(outcome), Interrupted("Interrupted. Run the same command to continue."))
 

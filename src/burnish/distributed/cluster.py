@@ -5,7 +5,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 from typing import Any, TypeVar
@@ -13,11 +13,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from burnish.distributed.attempts import Attempt
 from burnish.distributed.heartbeat import Heartbeat
 from burnish.distributed.rank_info import RankInfo
 from burnish.distributed.rendezvous import choose_interface, find_store
 from burnish.utils import interrupt
 from burnish.utils.errors import BurnishError, InputError, RankFailure, first_line
+from burnish.utils.secrets import redact
 from burnish.utils.serialization import decode, encode_or_refuse
 
 T = TypeVar("T")
@@ -30,8 +32,6 @@ _UNPICKLABLE = (
     "This call cannot be sent to the other processes: {cause}. Its arguments, such as a loss "
     "function and all that it refers to, must be picklable."
 )
-
-_joins = count()
 
 
 class Cluster:
@@ -82,7 +82,7 @@ class Cluster:
             with self._aborting_on_error():
                 dist.broadcast_object_list(received, 0, self._control)
             if received[0] is None:
-                return
+                return self._leave()
             self._execute(_decode_and_call, (received[0], self._objects))
 
     def gather(self, value: T) -> list[T]:
@@ -106,6 +106,12 @@ class Cluster:
         """Make `serve` return on the other ranks."""
         with self._aborting_on_error():
             dist.broadcast_object_list([None], 0, self._control)
+        self._leave()
+
+    def _leave(self) -> None:
+        """Make sure that no rank was lost. torchrun then signals the rest, as a user would."""
+        with self._aborting_on_error():
+            dist.barrier(self._ends)
 
     def _execute(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         result, error = None, None
@@ -147,7 +153,7 @@ class Cluster:
             if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
                 self._heartbeat.abort_after_disconnect(cause)
             traceback.print_exception(error)
-            self._heartbeat.abort(cause)
+            self._heartbeat.abort(cause, is_loss=isinstance(error, torch.AcceleratorError))
 
     def _make(self, factory: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         key = next(self._keys)  # This comes first, so that the ranks' keys agree if one fails.
@@ -160,22 +166,27 @@ class Cluster:
 
 @contextmanager
 def join_cluster(
-    place: RankInfo, device: str, timeout: float, report: Callable[[RankFailure], None]
+    place: RankInfo,
+    device: str,
+    timeout: float,
+    report: Callable[[RankFailure], None],
+    on_restart: Callable[[RankFailure], None] | None = None,
 ) -> Iterator[Cluster]:
-    """Set up the process groups. When rank 0 leaves the block, it dismisses the other ranks."""
+    """Set up the process groups. When rank 0 leaves the block, it dismisses the other ranks.
+
+    If ranks have met in this store before, `on_restart` is first told how that ended.
+    """
     # It is about changing the policy's outputs in place, which nothing does.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     on_gpu = device in ("auto", "cuda") and torch.cuda.is_available()
     if on_gpu:
         _select_gpu(place)
     with _explaining_rendezvous_errors(place):
-        store: Any = find_store(place)  # Its stubs lack `clone`.
-        # torchrun keeps its store when it restarts a job, and when a script launches again.
-        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_joins)}"
-        beats, addresses, groups = (
-            dist.PrefixStore(f"{part}/{attempt}", store.clone())
-            for part in ("heartbeat", "addresses", "groups")
-        )
+        store = find_store(place)
+        if on_restart and (earlier := Attempt.latest(store)):
+            on_restart(earlier.ending())
+        attempt = Attempt.begin(store, place)
+        beats, addresses, groups = map(attempt.part, ("heartbeat", "addresses", "groups"))
         heartbeat = Heartbeat(beats, place, timeout, report)
         choose_interface(addresses, place)
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
@@ -183,12 +194,19 @@ def join_cluster(
         backend, timeout=COLLECTIVE_TIMEOUT, world_size=place.size, rank=place.rank, store=groups
     )
     cluster = Cluster(place, heartbeat, timeout, device)
+    error = None
     try:
         with interrupt.checking_with(heartbeat.check):
             yield cluster
+    except BaseException as raised:
+        error = redact(f"{type(raised).__name__}: {first_line(raised)}.")
+        raise
     finally:
         if place.rank == 0:
             cluster.dismiss()
+            with suppress(RuntimeError):  # A store that is gone restarts nothing.
+                if error:
+                    attempt.record(error)
         heartbeat.close()
         dist.destroy_process_group()
 

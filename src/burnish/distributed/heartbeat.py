@@ -15,7 +15,7 @@ from torch.distributed import Store
 
 from burnish.distributed.rank_info import RankInfo
 from burnish.utils import interrupt
-from burnish.utils.errors import Interrupted, RankFailure
+from burnish.utils.errors import Interrupted, RankFailure, RankLost
 from burnish.utils.secrets import redact
 
 _PERIOD = 0.2
@@ -24,7 +24,8 @@ _FLAGS = ("stop", "disconnect", "failure")
 _TIMEOUT_AFTER_DISCONNECT = 3.0
 # A longer wait between two polls was a pause of this process, as in a job that was suspended.
 _LONGEST_INTERVAL = 1.0
-_RESUME = "The same command resumes from the last checkpoint."
+# It marks a loss within the failure's one key, so that the first rank to write it settles both.
+_LOST = "lost: "
 
 
 class Heartbeat:
@@ -58,8 +59,9 @@ class Heartbeat:
         if self._stopping:
             raise Interrupted("Interrupted. Run the same command to continue.")
 
-    def abort(self, cause: str) -> NoReturn:
+    def abort(self, cause: str, is_loss: bool = False) -> NoReturn:
         """End every rank. Some may be inside a collective, which nothing can interrupt."""
+        cause = _LOST * is_loss + cause
         with suppress(RuntimeError):
             self._store.compare_set("failure", "", cause)
         self._failure = self._failure or cause
@@ -72,7 +74,7 @@ class Heartbeat:
         with suppress(RuntimeError):  # Only rank 0 watches all, and it may not have noticed.
             self._store.set("disconnect", "yes")
         time.sleep(2 * _TIMEOUT_AFTER_DISCONNECT)
-        self.abort(cause)
+        self.abort(cause, is_loss=True)
 
     def close(self) -> None:
         self._closed.set()
@@ -111,7 +113,7 @@ class Heartbeat:
     def _describe_dead_rank(self) -> str | None:
         for rank, host in zip(self._watched, self._hosts, strict=True):
             if self._silence[rank] > self._timeout:
-                return f"Rank {rank} (on {host}) has died or frozen."
+                return f"{_LOST}Rank {rank} (on {host}) has died or frozen."
         return None
 
     def _monitor(self) -> None:
@@ -122,7 +124,18 @@ class Heartbeat:
                 return
             silence = silence + _PERIOD if seen == self._last_contact else 0.0
         first_host = self._hosts[0] if self._place.rank else socket.gethostname()
-        cause = self._failure or f"The launcher or the host of rank 0 ({first_host}) is gone."
-        self._report(RankFailure(redact(f"{cause} {_RESUME}")))
+        gone = f"{_LOST}The launcher or the host of rank 0 ({first_host}) is gone."
+        self._report(_as_error(self._failure or gone))
         time.sleep(2 * _PERIOD)  # The others must hear of it before the store goes with us.
         os._exit(RankFailure.exit_status)
+
+
+def recorded_failure(store: Store) -> RankFailure | None:
+    """Return the failure that ended the ranks whose heartbeats went to this store."""
+    failure = store.compare_set("failure", "", "").decode()
+    return _as_error(failure) if failure else None
+
+
+def _as_error(failure: str) -> RankFailure:
+    kind = RankLost if failure.startswith(_LOST) else RankFailure
+    return kind(redact(failure.removeprefix(_LOST)))

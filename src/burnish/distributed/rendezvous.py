@@ -14,7 +14,7 @@ import torch.distributed as dist
 from burnish.distributed.rank_info import RankInfo
 
 LOOPBACK = "127.0.0.1"
-_JOINING = timedelta(minutes=10)
+JOINING_TIMEOUT = timedelta(minutes=10)
 
 
 def loopback_store(port: int = 0) -> dist.TCPStore:
@@ -31,8 +31,10 @@ def find_store(place: RankInfo) -> dist.Store:
     serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     is_local = serves and os.environ["MASTER_ADDR"] == LOOPBACK
     loopback = loopback_store(int(os.environ["MASTER_PORT"])) if is_local else None
-    store, *_ = next(dist.rendezvous("env://", place.rank, place.size, timeout=_JOINING))
-    return loopback or store
+    store, *_ = next(dist.rendezvous("env://", place.rank, place.size, timeout=JOINING_TIMEOUT))
+    store = loopback or store
+    store.set_timeout(JOINING_TIMEOUT)
+    return store
 
 
 def choose_interface(store: dist.Store, place: RankInfo) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from burnish.evaluation.intervals import Estimate
 from burnish.storage import RunDir
+from burnish.storage.run_dir import RESTARTS
 from burnish.storage.summary import REWARD_CHANGES, STOPPED_EARLY, find_run, held_out_scores
 
 
@@ -19,7 +20,7 @@ class RunResult:
     metrics: list[dict[str, Any]] = field(repr=False)
     """The lines of metrics.jsonl."""
     notes: list[str] = field(default_factory=list, repr=False)
-    """Why the run ended early, and where its reward changed."""
+    """Why the run ended early, where its reward changed, and where it lost a rank."""
 
     @classmethod
     def read(cls, folder: RunDir) -> Self:
@@ -27,6 +28,10 @@ class RunResult:
         notes = [
             f"The reward changed after step {change['step']}, so earlier scores do not compare."
             for change in manifest.get(REWARD_CHANGES, ())
+        ]
+        notes += [
+            f"The run was restarted after step {restart['step']}. {restart['cause']}"
+            for restart in manifest.get(RESTARTS, ())
         ]
         if cause := manifest.get(STOPPED_EARLY):
             notes.append(f"The run stopped early: {cause}")

@@ -45,6 +45,10 @@ class RankFailure(TrainingError):
     """One of a run's processes has died or failed, so the others cannot go on, nor save."""
 
 
+class RankLost(RankFailure):
+    """A process, its device or its link is gone. Unlike an error, that need not happen again."""
+
+
 class NonFiniteError(TrainingError):
     """The model produced an infinity or a NaN."""
 
