@@ -39,7 +39,7 @@ def find_store(place: RankInfo) -> dist.Store:
 
 def choose_interface(store: dist.Store, place: RankInfo) -> None:
     """Select the interface by which this rank reaches the other nodes. Every rank must call it."""
-    local = _address_towards(os.environ["MASTER_ADDR"])
+    local = address_towards(os.environ["MASTER_ADDR"])
     store.set(str(place.rank), local)
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
@@ -48,13 +48,19 @@ def choose_interface(store: dist.Store, place: RankInfo) -> None:
     if not routable or set(everyone) == {local}:
         local = LOOPBACK
     elif ip_address(local).is_loopback:  # To the first host, its own name may mean 127.0.1.1.
-        local = _address_towards(routable[0])
+        local = address_towards(routable[0])
+    if name := interface_of(local):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def interface_of(address: str) -> str | None:
     for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == local for entry in entries):
-            os.environ["GLOO_SOCKET_IFNAME"] = name
+        if any(entry.address.partition("%")[0] == address for entry in entries):
+            return name
+    return None
 
 
-def _address_towards(host: str) -> str:
+def address_towards(host: str) -> str:
     """Return the local address on the route to a host. Connecting a UDP socket sends nothing."""
     found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
