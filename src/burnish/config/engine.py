@@ -58,14 +58,14 @@ class EngineConfig(BaseConfig):
     """The vllm or sglang executable, in its own environment. By default it is found on PATH."""
     args: Resumable[External[OneOrMore[Text]]] = []
     """Extra command-line arguments for the servers that Burnish starts, one word per item."""
-    replicas: Resumable[External[Count]] = 1
+    replicas: Resumable[External[Count | Auto]] = "auto"
     """The number of servers to start. Each holds a whole copy of the model."""
-    tensor_parallel: Resumable[External[Count]] = 1
+    tensor_parallel: Resumable[External[Count | Auto]] = "auto"
     """The tensor-parallel size, which is the number of GPUs that each server uses."""
-    devices: Resumable[External[OneOrMore[Natural]]] = []
-    """The servers' GPU indices. By default they share the first GPUs with training."""
+    devices: Resumable[External[OneOrMore[Natural] | Auto]] = []
+    """The servers' GPU indices. By default they share training's. `auto` may take any GPU."""
     memory_share: Resumable[External[Annotated[Positive, Field(lt=1)] | Auto]] = "auto"
-    """The fraction of GPU memory for a server. `auto` is 0.85, or 0.4 on training's GPUs."""
+    """The fraction of GPU memory for a server. `auto` is 0.85, or what training leaves."""
     sleep: Resumable[External[bool | Auto]] = "auto"
     """Free the servers' memory between rollouts. `auto` does so on training's GPUs."""
     timeout: Resumable[External[Positive]] = 60.0
@@ -74,6 +74,33 @@ class EngineConfig(BaseConfig):
     """A live server may take this many seconds to start, load weights or finish a response."""
     weights_folder: Resumable[External[Location | None]] = None
     """The folder for weight sync, which servers must see at the same path. Default: the run's."""
+
+    def changed(self, *names: str) -> list[str]:
+        # Stored recipes have these as 1 with any engine, which asks for nothing.
+        ones = [name for name in ("replicas", "tensor_parallel") if getattr(self, name) == 1]
+        return [name for name in super().changed(*names) if name not in ones]
+
+    @property
+    def gpus_per_replica(self) -> int:
+        """The tensor-parallel size. Where no plan has chosen it, it is the least that will do."""
+        if self.tensor_parallel != "auto":
+            return self.tensor_parallel
+        return 1 if self.replicas == "auto" else max(1, len(self._named_gpus) // self.replicas)
+
+    @property
+    def replica_count(self) -> int:
+        """The number of servers to start. Where no plan has chosen it, they fill `devices`."""
+        if self.replicas != "auto":
+            return self.replicas
+        return max(1, len(self._named_gpus) // self.gpus_per_replica)
+
+    @property
+    def gpus(self) -> list[int]:
+        return self._named_gpus or list(range(self.replica_count * self.gpus_per_replica))
+
+    @property
+    def _named_gpus(self) -> list[int]:
+        return [] if self.devices == "auto" else self.devices
 
     @property
     def is_server(self) -> bool:
@@ -127,8 +154,8 @@ class EngineConfig(BaseConfig):
         if self.max_staleness and (fixed := self.lag or self.lockstep is True):
             other = "lockstep" if fixed is True else "lag"
             raise ValueError(f"{other} fixes a schedule, and max_staleness has none. Remove one")
-        needed = self.replicas * self.tensor_parallel
-        if self.devices and not len(self.devices) == len(set(self.devices)) == needed:
+        needed = self.replica_count * self.gpus_per_replica
+        if (named := self._named_gpus) and not len(named) == len(set(named)) == needed:
             raise ValueError(
                 f"devices must name {needed} different GPUs, which is replicas x tensor_parallel"
             )

@@ -106,7 +106,7 @@ class Sampler:
                 yield session
             return
         parallel = self._worker.config.parallel
-        parts = parallel.offload_while_sampling
+        parts = parallel.offloaded
         if parts:
             self._worker.on_every_rank(Worker.onload_weights)
         with self._engine.serving(version, keep_cache) as session:

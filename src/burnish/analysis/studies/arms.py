@@ -25,7 +25,6 @@ from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.suggestions import fit_or_refuse
 from burnish.runs.plan.warnings import data_warnings, settings_warnings
-from burnish.sampling.remote.launch import engine_gpus
 from burnish.storage import RunDir
 from burnish.storage.summary import REWARD_CHANGES, find_run
 from burnish.utils.errors import InputError, rewrite_error
@@ -68,7 +67,7 @@ class ArmPlan:
     @property
     def gpus(self) -> int:
         recipe = self.recipe
-        servers = max(engine_gpus(recipe.engine)) + 1 if recipe.engine.starts_servers else 0
+        servers = max(recipe.engine.gpus) + 1 if recipe.engine.starts_servers else 0
         return max(recipe.parallel.processes, servers) if recipe.device == "cuda" else 0
 
 

@@ -141,7 +141,7 @@ class _Estimator:
             return 0.0
         model, engine, rates = self.planner.policy, self.plan.recipe.engine, self.rates
         shape, length = model.shape, rollouts.response_limit
-        copies = max(engine.replicas, len(engine.url))
+        copies = max(engine.replica_count, len(engine.url))
         copies = copies if engine.is_server else self.plan.recipe.parallel.processes
         local = math.ceil(prompts * responses / copies)
         rows = min(local, self.memory.sizes[SLOTS])
@@ -152,8 +152,8 @@ class _Estimator:
         read = model.weights * (1 - unread) + model.cache_bytes(cached, rows)
         flops = _Tokens(rows, rows, rows * context).flops(shape)
         one = max(flops / rates.flops, read / rates.memory)
-        one = max(one / engine.tensor_parallel, shape.layers * rates.layer_decoding)
-        prefill = prompts * prompt.flops(shape) / rates.flops / copies / engine.tensor_parallel
+        one = max(one / engine.gpus_per_replica, shape.layers * rates.layer_decoding)
+        prefill = prompts * prompt.flops(shape) / rates.flops / copies / engine.gpus_per_replica
         return prefill + local / rows * length * one
 
 

@@ -86,8 +86,7 @@ class Target(NamedTuple):
         recipe = load_recipe(source, words)
         engine, needed = recipe.engine, {"parallel.processes": recipe.parallel.processes}
         if engine.starts_servers:
-            last = max(engine.devices, default=engine.replicas * engine.tensor_parallel - 1)
-            needed["engine"] = last + 1
+            needed["engine"] = max(engine.gpus) + 1
         for key in (key for key, count in needed.items() if count > self.gpus):
             raise InputError(f"{key}: it needs {needed[key]} GPUs, but the target is {self}.")
         return recipe

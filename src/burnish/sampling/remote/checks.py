@@ -14,7 +14,7 @@ from burnish.models.lora.targets import expert_weights
 from burnish.models.shape import meta_model, trainable_meta_model
 from burnish.sampling.protocol import SamplingParams
 from burnish.sampling.remote import CLIENTS
-from burnish.sampling.remote.launch import engine_gpus, find_program, needs_rounding
+from burnish.sampling.remote.launch import find_program, needs_rounding
 from burnish.utils.errors import InputError, join_names
 
 _OTHERWISE = "train all weights, or set engine.name=local"
@@ -71,7 +71,7 @@ class EngineSpec:
     @property
     def shares_gpus(self) -> bool:
         starts_on_gpus = self.config.starts_servers and self._on_gpus
-        return starts_on_gpus and min(engine_gpus(self.config)) < self.per_node
+        return starts_on_gpus and min(self.config.gpus) < self.per_node
 
     @property
     def sleeps(self) -> bool:
@@ -115,7 +115,7 @@ class EngineSpec:
         if self.params and (reason := client.unsupported_sampling(self.params)):
             yield reason
         heads = getattr(model.config.get_text_config(), "num_attention_heads", 0)
-        if heads % engine.tensor_parallel:
+        if heads % engine.gpus_per_replica:
             yield f"engine.tensor_parallel: choose a number that divides the model's {heads} heads"
         if model.settings.quantization == "nf4":
             yield (
@@ -162,7 +162,7 @@ class EngineSpec:
                 "engine: on a CPU, vLLM 0.30 computes experts wrongly once it has been sent new "
                 "weights, and needs Triton to run an adapter beside them. Set engine.name=local"
             )
-        if self._on_gpus and (last := max(engine_gpus(engine))) >= torch.cuda.device_count():
+        if self._on_gpus and (last := max(engine.gpus)) >= torch.cuda.device_count():
             yield (
                 f"engine.devices: the servers need GPU {last}, but this host has "
                 f"{torch.cuda.device_count()}. Ask for fewer, or give running servers as engine.url"

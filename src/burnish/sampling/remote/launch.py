@@ -69,7 +69,7 @@ def open_pool(
         dtype=str(hardware.dtype).removeprefix("torch."),
         context=context_for(context or longest, context_length(source.config)),
         slots=slots,
-        tensor_parallel=engine.tensor_parallel,
+        tensor_parallel=engine.gpus_per_replica,
         memory_share=memory_share(engine, hardware.device.type, shares_gpus),
         lora_rank=lora.rank if lora else None,
         sleeps=sleeps,
@@ -112,7 +112,7 @@ def start_replicas(
         raise InputError("engine.args: SGLang's one --config holds its key. Give flags instead.")
     servers: list[ServerProcess] = []
     closing.callback(_stop, servers)
-    for index in range(engine.replicas):
+    for index in range(engine.replica_count):
         path = log_dir / f"engine-{index}.log"
         log.info("Starting %s. Its log is %s.", engine.name, path)
         fraction = spec.memory_share
@@ -146,10 +146,6 @@ def find_program(engine: EngineConfig) -> str | None:
     return found and os.path.abspath(found)
 
 
-def engine_gpus(engine: EngineConfig) -> list[int]:
-    return engine.devices or list(range(engine.replicas * engine.tensor_parallel))
-
-
 def device_variables(engine: EngineConfig, replica: int) -> dict[str, str]:
     gpus, visible = _replica_gpus(engine, replica), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(n) for n in range(max(gpus) + 1)]
@@ -173,8 +169,8 @@ def _can_return_routing(engine: EngineConfig, config: Any) -> bool:
 
 
 def _replica_gpus(engine: EngineConfig, replica: int) -> list[int]:
-    size = engine.tensor_parallel
-    return engine_gpus(engine)[replica * size : (replica + 1) * size]
+    size = engine.gpus_per_replica
+    return engine.gpus[replica * size : (replica + 1) * size]
 
 
 def _fraction_of_free_memory(fraction: float, gpus: list[int]) -> float:
