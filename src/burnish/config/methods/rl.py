@@ -8,18 +8,26 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from burnish.config.data import SourceConfig
-from burnish.config.engine import EngineConfig
+from burnish.config.engine import EngineConfig, has_login
 from burnish.config.fields import (
     Auto,
     BaseConfig,
     Count,
     Fraction,
+    KeyVariable,
     Location,
     Natural,
     NonNegative,
     Positive,
 )
-from burnish.config.markers import ResumeRule, ServerModel, UserCode, server_choices
+from burnish.config.markers import (
+    OperatorOnly,
+    Resumable,
+    ResumeRule,
+    ServerModel,
+    UserCode,
+    server_choices,
+)
 from burnish.config.methods.base import Average, Code, MethodConfig, is_user_code, known_loss
 from burnish.config.rewards import RewardConfig
 from burnish.config.schema import Sections
@@ -342,6 +350,8 @@ class DistillConfig(GroupRelativeConfig):
     name: Literal["distill"]
     teacher: Annotated[ServerModel[Location], ResumeRule(_are_servers)]
     """A Hub id or folder, or the URL of a vLLM or SGLang server."""
+    api_key_env: Resumable[OperatorOnly[KeyVariable | None]] = None
+    """The environment variable that holds the bearer key of a teacher's server."""
     coef: Positive = 1.0
     """The weight of the teacher's term in each token's advantage."""
     divergence: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
@@ -358,6 +368,8 @@ class DistillConfig(GroupRelativeConfig):
         yield from super().conflicts(recipe)
         if self.changed("jsd_weight") and self.divergence != "jsd":
             yield "method.jsd_weight needs method.divergence: jsd"
+        if self.api_key_env and ("://" not in self.teacher or has_login(self.teacher)):
+            yield "method.api_key_env needs method.teacher to be a URL, and one without a login"
         if "://" in self.teacher and recipe.sampling.temperature != 1:
             yield "sampling.temperature: a server scores at temperature 1, so the student must too"
 
