@@ -1,4 +1,4 @@
-"""Predictions for the bundled 7B recipes, without a GPU: python -m benchmarks.cluster_plans"""
+"""Predictions for the bundled GPU recipes, without a GPU: python -m benchmarks.cluster_plans"""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,18 +10,67 @@ import burnish
 from benchmarks.gpu_report.inputs import QWEN_7B
 from benchmarks.workloads import MODEL
 
-RECIPES = ("dapo-7b-1gpu", "dapo-7b-8gpu", "dapo-7b-64gpu")
-_QWEN_MATH_7B = QWEN_7B | {"max_position_embeddings": 4096, "dtype": "bfloat16"}
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
+SHAPES: dict[str, dict[str, Any]] = {
+    "7b": QWEN_7B | {"model_type": "qwen2", "max_position_embeddings": 4096},
+    "8b": {
+        **_QWEN3,
+        "model_type": "qwen3",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "30b-a3b": {
+        **_QWEN3,
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
+    "32b": {
+        **_QWEN3,
+        "model_type": "qwen3",
+        "hidden_size": 5120,
+        "intermediate_size": 25600,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+    },
+}
+RECIPES = {
+    "dapo-7b-1gpu": ("7b", "H100"),
+    "dapo-7b-8gpu": ("7b", "8xH100"),
+    "dapo-7b-64gpu": ("7b", "64xH100"),
+    "dapo-8b-8gpu": ("8b", "8xH100"),
+    "dapo-30b-a3b-8gpu": ("30b-a3b", "8xH100"),
+    "dapo-32b-32gpu": ("32b", "32xH100"),
+}
+"""Each recipe's shape and target."""
 
 
-def plans(folder: Path, tokenizer: Any, prompt: str) -> dict[str, burnish.PlanReport]:
-    """The model's shapes stand in for it, and one prompt for the data."""
-    transformers.Qwen2Config(**_QWEN_MATH_7B).save_pretrained(folder)
+def stand_ins(folder: Path, shape: str, tokenizer: Any, prompt: str) -> list[str]:
+    """Return overrides that put a config in the model's place, and one prompt in the data's."""
+    folder /= shape
+    transformers.AutoConfig.for_model(**SHAPES[shape], dtype="bfloat16").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     rows = "".join(f'{{"prompt": "{n}: {prompt}", "solution": 1}}\n' for n in range(600))
     (folder / "rows.jsonl").write_text(rows)
-    settings = [f"model.name={folder}", f"data.train={folder / 'rows.jsonl'}"]
-    return {name: burnish.plan(name, settings) for name in RECIPES}
+    return [f"model.name={folder}", f"data.train={folder / 'rows.jsonl'}"]
+
+
+def plans(folder: Path, tokenizer: Any, prompt: str) -> dict[str, burnish.PlanReport]:
+    return {
+        name: burnish.plan(name, stand_ins(folder, shape, tokenizer, prompt), target=target)
+        for name, (shape, target) in [*RECIPES.items()][:3]
+    }
 
 
 def main() -> None:

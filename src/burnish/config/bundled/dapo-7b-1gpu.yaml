@@ -1,5 +1,5 @@
 # DAPO on math problems, with an adapter, on one 80 GB GPU.
-# It has been planned, and never run. docs/distributed.md has the predictions.
+# It has been planned, and never run. docs/memory.md has the predictions.
 model:
   name: Qwen/Qwen2.5-Math-7B
   lora: {rank: 32}

@@ -1,5 +1,5 @@
 # DAPO on all weights, on one host's eight 80 GB GPUs, which vLLM shares in turns.
-# It has been planned, and never run. docs/distributed.md has the predictions.
+# It has been planned, and never run. docs/memory.md has the predictions.
 model:
   name: Qwen/Qwen2.5-Math-7B
 method:
