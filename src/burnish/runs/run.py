@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.algorithms.common.base import LoadContext
 from burnish.config import Recipe
-from burnish.config.overrides import with_settings
 from burnish.config.schema import TrainConfig
 from burnish.models.files.bases import BASES_FOLDER, keep_legacy_models
 from burnish.models.runtime import numerics, without_progress_bars
@@ -23,19 +22,17 @@ from burnish.runs.manifest import (
     stored_form,
     stored_recipe,
 )
-from burnish.runs.plan.memory import MemoryPlanner, asked_sizes
+from burnish.runs.plan.choices import Settled, settle
 from burnish.runs.plan.plan import Plan, open_plan
-from burnish.runs.plan.suggestions import fit_or_refuse
-from burnish.runs.plan.warnings import disk_warnings, log_plan
+from burnish.runs.plan.warnings import log_plan
 from burnish.runs.progress import ProgressDisplay
 from burnish.runs.tracking.dispatch import Trackers
 from burnish.storage import Checkpoint, RunDir
 from burnish.storage.summary import REWARD_CHANGES, STOPPED_EARLY
 from burnish.trainer import TrainerConfig
-from burnish.trainer.sizes import SAVINGS, as_fields
+from burnish.trainer.sizes import as_fields, asked_in
 from burnish.trainer.worker import allocator_for
 from burnish.utils import interrupt
-from burnish.utils.console import format_gib
 from burnish.utils.errors import InputError, Interrupted, WriteError, report_write_errors
 
 if TYPE_CHECKING:
@@ -68,16 +65,17 @@ def run(
             if not accepted and _is_complete(plan, earlier, folder):
                 _say_complete(plan, earlier, folder)
                 return
-        sizes = _choose_sizes(plan, earlier)
+        settled = settle(plan, earlier)
         log_plan(plan)
         interrupt.check()
         everywhere = cluster.entering if cluster else operator.call
         with everywhere(_process_settings, recipe.train):
             checkpoint = _checkpoint_to_resume(folder)
-            step, sharded = checkpoint.step if checkpoint else 0, recipe.parallel.shards_params
+            config = _trainer_config(plan, settled.recipe, checkpoint)
+            step, sharded = checkpoint.step if checkpoint else 0, config.parallel.shards_params
             context = LoadContext(
-                config=_trainer_config(plan, sizes, checkpoint),
-                engine=with_settings(plan.recipe, sizes).engine,
+                config=config,
+                engine=settled.recipe.engine,
                 cluster=cluster,
                 checkpoint=checkpoint,
                 folder=folder,
@@ -87,7 +85,7 @@ def run(
             with everywhere(allocator_for, sharded):
                 plan.algorithm.load(context)
             changes = reward_changes(folder.manifest, accepted, step)
-            _begin(plan, sizes, {**manifest, REWARD_CHANGES: changes}, folder, step)
+            _begin(plan, settled, {**manifest, REWARD_CHANGES: changes}, folder, step)
             with (
                 Trackers(recipe.tracking, folder, step) as trackers,
                 _recording_status(folder),
@@ -105,22 +103,20 @@ def run(
                 loop.run()
 
 
-def _trainer_config(
-    plan: Plan, sizes: Mapping[str, Any], checkpoint: Checkpoint | None
-) -> TrainerConfig:
-    recipe = plan.recipe
+def _trainer_config(plan: Plan, recipe: Recipe, checkpoint: Checkpoint | None) -> TrainerConfig:
     return TrainerConfig(
         model=plan.model,
         hardware=plan.hardware,
         optimizer=recipe.optimizer,
         max_length=int(recipe.train.max_length),
         longest=plan.algorithm.longest_sequence,
-        **as_fields(sizes),
+        **as_fields(asked_in(recipe.train)),
         seed=recipe.train.seed,
-        parallel=recipe.parallel,
+        parallel=recipe.parallel.resolved(),
         per_node=plan.per_node,
         checkpoint=checkpoint.path if checkpoint else None,
         keep_reference=plan.algorithm.keeps_reference,
+        samples_locally=plan.samples_locally,
     )
 
 
@@ -152,10 +148,10 @@ def _say_complete(plan: Plan, earlier: Mapping[str, Any], folder: RunDir) -> Non
 
 
 def _begin(
-    plan: Plan, sizes: Mapping[str, Any], manifest: Mapping[str, Any], folder: RunDir, step: int
+    plan: Plan, settled: Settled, manifest: Mapping[str, Any], folder: RunDir, step: int
 ) -> None:
-    chosen = {key: sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
-    choices = {"precision": plan.recipe.precision, "warmup_updates": plan.schedule.warmup, **chosen}
+    choices = {"precision": plan.recipe.precision, "warmup_updates": plan.schedule.warmup}
+    choices |= settled.choices
     if plan.model.settings.quantization == "nf4":
         choices["nf4_experts"] = plan.model.nf4_experts
     if plan.model.processor and not needs_processor(plan.model.config):
@@ -170,7 +166,7 @@ def _begin(
             "Delete that folder if none did.",
             folder.path / BASES_FOLDER,
         )
-    resolved = stored_form(with_settings(plan.recipe, sizes))
+    resolved = stored_form(settled.recipe)
     folder.begin({**manifest, "choices": choices, "recipe": resolved}, step)
     plan.splits.keep(folder.path, is_resumed=step > 0)
 
@@ -187,25 +183,6 @@ def _checkpoint_to_resume(folder: RunDir) -> Checkpoint | None:
     elif folder.has_progress:
         log.warning("The run stopped before its first checkpoint, so it starts again.")
     return checkpoint
-
-
-def _choose_sizes(plan: Plan, earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sizes that depend on memory, or refuse a run that cannot fit."""
-    planner = MemoryPlanner.of(plan)
-    same_room = earlier and earlier["hardware"]["device"] == plan.recipe.device
-    limit = plan.recipe.train.max_memory
-    if same_room and earlier["recipe"]["train"].get("max_memory") == limit:
-        stored = {f"train.{name}" for name in earlier["recipe"]["train"]}
-        newer = dict.fromkeys(SAVINGS.keys() - stored, False)  # The run began without them.
-        kept = planner.keeping(newer | earlier["choices"])
-        planner = kept if kept.choose().fits else planner
-    memory = fit_or_refuse(planner)
-    for warning in disk_warnings(plan, planner.disk_bytes()) if not earlier else ():
-        log.warning(warning)
-    asked = asked_sizes(plan)
-    if added := [text for k, text in SAVINGS.items() if memory.sizes[k] and asked[k] == "auto"]:
-        log.info("To fit in %s, %s.", format_gib(memory.limit), ", and ".join(added))
-    return memory.sizes
 
 
 @contextmanager

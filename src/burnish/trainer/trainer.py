@@ -115,6 +115,7 @@ class Trainer:
                     "offload_activations": offload_activations,
                 },
             )
+            layout = config.parallel
             check_layout(layout, config.model, config.hardware)
             if config.model.loaded and (layout.shards_params or layout.zero_stage):
                 log.warning(
@@ -321,7 +322,7 @@ class Trainer:
         weakref.finalize(self, self.closing.close)
         # It is worked out now, so that saving after an error has less that can fail.
         config.model.tokens.response_template  # noqa: B018
-        parts = config.parallel.offload_while_sampling
+        parts = config.parallel.offloaded
         if cluster is None:
             self._offloader = beside._offloader if beside else Offloader(parts)
             self._worker = Worker(config, self._offloader, load)
@@ -368,7 +369,7 @@ _SKIPPED = Episode.from_sequences(())
 def _check_shared(settings: Mapping[str, Any], layout: ParallelConfig) -> None:
     if given := [name for name, value in settings.items() if value not in (None, "auto")]:
         raise InputError(f"{given[0]}: give it to the SharedBase, for all of its trainers.")
-    if layout.processes > 1 or layout.offload_while_sampling:
+    if layout.processes > 1 or layout.offloaded:
         raise InputError("parallel: a SharedBase stays on the device of one process.")
 
 
