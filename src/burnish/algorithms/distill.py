@@ -10,6 +10,7 @@ from burnish.algorithms.common.base import LoadContext, RunSpec
 from burnish.algorithms.common.extra_models import (
     check_context,
     check_images,
+    load_beside,
     open_extra_model,
     with_policys_processor,
 )
@@ -103,11 +104,10 @@ class Distill(PolicyGradient[DistillConfig]):
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
-        if model := self.frozen_models.get("teacher"):
-            device, tokens = self.run.recipe.device, context.config.micro_batch_tokens
-            self.teacher = LocalTeacher(
-                model, device, tokens, self.rollouts.params.scoring_temperature
-            )
+        if source := self.frozen_models.get("teacher"):
+            model = load_beside(self.trainer, source)
+            self.run.closing.callback(model.close)
+            self.teacher = LocalTeacher(model, self.rollouts.params.scoring_temperature)
 
     def _connect(self, url: str) -> None:
         engine, policy = self.run.recipe.engine, self.run.model

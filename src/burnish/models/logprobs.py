@@ -10,6 +10,19 @@ from burnish.models.policy import Policy
 from burnish.utils import interrupt
 
 
+class FrozenModel:
+    """A model that only scores, such as a reward model or a teacher."""
+
+    def __init__(self, policy: Policy, micro_batch_tokens: int) -> None:
+        self.policy, self.micro_batch_tokens = policy, micro_batch_tokens
+
+    def score(self, episodes: Sequence[Episode], temperature: float = 1.0) -> list[Tensor]:
+        return score_each(self.policy, episodes, self.micro_batch_tokens, temperature)
+
+    def close(self) -> None:
+        """Free what dropping this object would not."""
+
+
 def score_each(
     policy: Policy, episodes: Sequence[Episode], budget: int, temperature: float = 1.0
 ) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 from burnish.batch import Episode
@@ -12,11 +12,11 @@ from burnish.data.encoder import TokenizedText
 from burnish.data.examples import ChatExample, TextExample
 from burnish.data.renderer import RenderedText
 from burnish.data.rows import BadRow
-from burnish.models import Policy, load_frozen, open_trained
+from burnish.models import ModelSpec, load_frozen, open_trained
 from burnish.models.files.bases import holds_other_model
 from burnish.models.hf_config import context_length
 from burnish.models.load import frozen_bytes
-from burnish.models.logprobs import score_each
+from burnish.models.logprobs import FrozenModel
 from burnish.rewards.base import NoScore, Reward, RewardContext, RewardInput, Score
 from burnish.templates import ChatTemplateError
 from burnish.utils.calls import CallFailure
@@ -52,8 +52,12 @@ class ModelReward(Reward):
                 name,
             )
         self._encoder = Encoder.of(source, source.tokens.prompting.system_prompt)
-        self._device, self._context = device, context_length(source.config) or math.inf
-        self._policy: Policy | None = None
+        self._context = context_length(source.config) or math.inf
+        self._model: FrozenModel | None = None
+        self.load: Callable[[ModelSpec], FrozenModel] = lambda source: FrozenModel(
+            load_frozen(source, device), _MICRO_BATCH_TOKENS
+        )
+        """It is called when the model is first needed."""
 
     @cached_property
     def memory_bytes(self) -> int:
@@ -104,11 +108,13 @@ class ModelReward(Reward):
         return scores
 
     def close(self) -> None:
-        self._policy = None
+        model, self._model = self._model, None
+        if model:
+            model.close()
 
     def _score(self, samples: Sequence[RewardInput]) -> list[Score]:
         """Return the model's scores, with None for a text that is too long."""
-        self._policy = policy = self._policy or load_frozen(self._source, self._device)
+        self._model = model = self._model or self.load(self._source)
         scores: list[Score] = [None] * len(samples)
         episodes = {}
         for index, tokens in enumerate(self._encode(samples)):
@@ -117,8 +123,7 @@ class ModelReward(Reward):
             elif len(tokens.ids) <= self._context:
                 sequence = self._encoder.for_reward(tokens).expanded()
                 episodes[index] = Episode.from_sequences([sequence])
-        values = score_each(policy, [*episodes.values()], _MICRO_BATCH_TOKENS)
-        for index, value in zip(episodes, values, strict=True):
+        for index, value in zip(episodes, model.score([*episodes.values()]), strict=True):
             scores[index] = value.item()
         return scores
 

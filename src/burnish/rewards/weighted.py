@@ -1,7 +1,7 @@
 """A recipe's rewards, weighted and added up."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -75,6 +75,12 @@ class WeightedRewards:
         for reward in self._rewards:
             if pin := getattr(reward, "pin", None):
                 pin()
+
+    def load_models_with(self, load: Callable[[Any], Any]) -> None:
+        """Have `load` make each reward model's `FrozenModel`, in place of this process alone."""
+        for reward in self._rewards:
+            if hasattr(reward, "load"):
+                reward.load = load
 
     def check(self, problems: Sequence[Prompt]) -> None:
         for reward in self._rewards:

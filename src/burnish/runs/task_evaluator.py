@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from burnish.algorithms.common.extra_models import spread_reward_models
 from burnish.evaluation.eval_model import EVALUATIONS_FOLDER
 from burnish.evaluation.results import Evaluation
 from burnish.evaluation.task_runner import TaskRunner
@@ -44,6 +45,7 @@ def evaluate_tasks(plan: Plan, sampler: Sampler, folder: RunDir, step: int) -> d
         with sampler.serving() as session:
             for task in plan.tasks:
                 name, slug = task.config.name, task.config.slug
+                spread_reward_models(task.generator.rewards, plan.algorithm.trainer)
                 runner = TaskRunner(task, session, _SLOTS, seed, step, plan.steps)
                 evaluation.tasks[name] = scores = runner.run(results / slug)
                 log.info("%s at step %d: %s", name, step, scores.describe_headline())

@@ -1,11 +1,15 @@
-"""Check that a second model, such as a critic or a teacher, can read the policy's episodes."""
+"""Open and load a second model, such as a teacher, and check that it can read the episodes."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from burnish.algorithms.common.base import RunSpec
-from burnish.models import ModelSpec, open_trained
+from burnish.models import ModelSpec, load_frozen, open_trained
+from burnish.models.logprobs import FrozenModel
+from burnish.rewards import WeightedRewards
 from burnish.storage import check_starting_point
+from burnish.trainer import Trainer
 from burnish.utils.errors import InputError, rewrite_error
 
 _TOWER_GEOMETRY = ("image_size", "patch_size", "spatial_merge_size")
@@ -23,6 +27,22 @@ def open_extra_model(key: str, name: str, run: RunSpec) -> ModelSpec:
         cause = f"{len(differing)} tokens, such as {first!r}, have other ids or none"
         raise vocabulary_error(key, name, cause)
     return model
+
+
+def load_beside(trainer: Trainer, source: ModelSpec) -> FrozenModel:
+    """Load a frozen model on the trainer's device, or on all of its ranks."""
+    config = trainer.config
+    if trainer.cluster is None:
+        policy = load_frozen(source, config.hardware.device.type)
+        return FrozenModel(policy, config.micro_batch_tokens)
+    from burnish.trainer.parallel.frozen import load_on_ranks  # It imports FSDP.
+
+    return load_on_ranks(source, config, trainer.cluster)
+
+
+def spread_reward_models(rewards: WeightedRewards, trainer: Trainer) -> None:
+    if trainer.cluster:
+        rewards.load_models_with(partial(load_beside, trainer))
 
 
 def vocabulary_error(key: str, name: Any, cause: str) -> InputError:

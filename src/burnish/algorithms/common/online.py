@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish.algorithms.common.base import Algorithm, LoadContext, RunSpec
+from burnish.algorithms.common.extra_models import spread_reward_models
 from burnish.config.data import Split
 from burnish.config.methods import RlConfig
 from burnish.data import Encoder
@@ -67,6 +68,7 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
+        spread_reward_models(self.run.rewards, self.trainer)
         engine = context.engine
         self.sampler = self.trainer.sampler(
             replace(self.servers, config=engine) if self.servers else engine

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from burnish.algorithms.common.extra_models import vocabulary_error
 from burnish.batch import Episode, TokenSequence
-from burnish.models import ModelSpec, load_frozen
-from burnish.models.logprobs import score_each
+from burnish.models import ModelSpec
+from burnish.models.logprobs import FrozenModel
 from burnish.sampling.remote.logprobs import connect
 from burnish.utils.calls import CallError, CallExecutor, CallFailure, public_url
 from burnish.utils.errors import InputError, ServiceUnavailable, TrainingError
@@ -25,16 +25,13 @@ _CONCURRENT_REQUESTS, _RETRIES, _PROBED_TOKENS = 32, 4, 96
 
 
 class LocalTeacher:
-    def __init__(
-        self, model: ModelSpec, device: str, micro_batch_tokens: int, temperature: float
-    ) -> None:
-        self._policy = load_frozen(model, device)
-        self._micro_batch_tokens, self._temperature = micro_batch_tokens, temperature
+    def __init__(self, model: FrozenModel, temperature: float) -> None:
+        self._model, self._temperature = model, temperature
 
     def __call__(self, episodes: Sequence[Episode]) -> list[Tensor | None]:
         # A student may sample a spare row of its embedding, which a smaller teacher lacks.
-        known = [episode for episode in episodes if max(episode.tokens) < self._policy.vocab_size]
-        logprobs = score_each(self._policy, known, self._micro_batch_tokens, self._temperature)
+        known = [e for e in episodes if max(e.tokens) < self._model.policy.vocab_size]
+        logprobs = self._model.score(known, self._temperature)
         if not all(row.isfinite().all() for row in logprobs):
             raise TrainingError("method.teacher: its log-probabilities are not finite.")
         found = dict(zip(known, logprobs, strict=True))
