@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 import xxhash
@@ -128,7 +128,7 @@ class MixComponent(Generic[T]):
     """Whether these rows were taken from a training source, which reports its own drops."""
 
 
-class Dataset(Generic[T]):
+class Dataset(Sequence[T]):
     """The rows of one split, which are read from their sources on demand."""
 
     def __init__(self, sources: Sequence[MixComponent[T]]) -> None:
@@ -139,13 +139,19 @@ class Dataset(Generic[T]):
     def __len__(self) -> int:
         return len(self.facts)
 
-    def __getitem__(self, index: int) -> T:
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
         number = int(np.searchsorted(self._starts, index, side="right")) - 1
         source = self.shares[number]
         return source.table.read(int(source.rows[index - self._starts[number]]))
 
     def __iter__(self) -> Iterator[T]:
-        return map(self.__getitem__, range(len(self)))
+        return (source.table.read(int(row)) for source in self.shares for row in source.rows)
 
     def events(self, kind: str) -> dict[str, dict[str, Any]]:
         """Return the sources' statistics for one kind of event, added up."""

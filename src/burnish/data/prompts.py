@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
+from operator import attrgetter
 from string import ascii_uppercase
 from typing import Any
 
@@ -18,6 +19,7 @@ from burnish.data.dataset import FACTS, Dataset, RowKeys, RowTable, build_splits
 from burnish.data.encoder import Encoder, RenderedRow
 from burnish.data.loader import SourceLoader
 from burnish.data.parsers.columns import normalize_name, scalar_text
+from burnish.data.row_file import RowFile
 from burnish.data.rows import ROW_ERRORS, BadRow, RowStats
 from burnish.data.sources import Role, stable_json
 from burnish.templates import Message
@@ -73,7 +75,7 @@ def _key_in_row(node: nodes.Node) -> set[str]:
     return set()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True)
 class Prompt:
     """A prompt to sample responses to, with its row and its reference answer."""
 
@@ -92,6 +94,13 @@ class Prompt:
     """The row's own variables for the chat template. They override `data.template_args`."""
     reference: Any = None
     """The answer column's value as the data holds it, which may be a list or a mapping."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A dataclass's own way takes several times as long, and every row goes through it."""
+        return Prompt, _fields_of(self)
+
+
+_fields_of = attrgetter(*(entry.name for entry in fields(Prompt)))
 
 
 def load_prompts(
@@ -155,7 +164,10 @@ def _table(
     images = encoder.image_use if encoder else None
     placed = template.columns if template else None
     loader = SourceLoader(source, role, settings, "prompts", images, placed, needs_prompt)
-    stats, digest, kept = loader.stats, xxhash.xxh3_128(), []
+    stats, digest, facts, image_tokens = loader.stats, xxhash.xxh3_128(), bytearray(), 0
+    # The caller's own rows are in memory anyway, and a reward may need their very objects.
+    is_callers = isinstance(source, InlineRows) and not hasattr(source.rows, "features")
+    kept: list[Prompt] | RowFile[Prompt] = [] if is_callers else RowFile()
     prompts = _read(loader, template)
     rows = _tokenize(prompts, encoder, limit, stats) if encoder else zip(prompts, repeat(False))
     for prompt, is_partial in rows:
@@ -166,13 +178,15 @@ def _table(
             stats.count("dropped", "too long", f"{prompt.place}, with {size} {fit}")
         else:
             kept.append(prompt)
+            facts += np.array(_facts(prompt), FACTS).tobytes()
+            image_tokens += sum(image.length for image in prompt.images)
     return RowTable(
         name=loader.source.name,
         read=kept.__getitem__,
-        facts=np.array([_facts(prompt) for prompt in kept], FACTS),
+        facts=np.frombuffer(facts, FACTS),
         stats=stats,
         fingerprint=digest.hexdigest(),
-        image_tokens=sum(image.length for prompt in kept for image in prompt.images),
+        image_tokens=image_tokens,
         modified=loader.source.modified,
     )
 

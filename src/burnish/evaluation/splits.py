@@ -164,7 +164,7 @@ class RunSplits:
     def _run_keys(self) -> Hashes:
         train = self.loaded["train"]
         if self._is_online:
-            return np.unique(np.array([self._keys(prompt) for prompt in train], np.uint64))
+            return np.unique(np.fromiter((k for row in train for k in self._keys(row)), np.uint64))
         return np.unique(train.facts["prompt"])
 
     @cached_property

@@ -144,16 +144,16 @@ class AnswerGrader(Reward):
         return first == second
 
     def check(self, problems: Sequence[Prompt]) -> None:
-        lacking = [problem for problem in problems if problem.answer is None]
-        if not lacking:
+        lacking = (problem for problem in problems if problem.answer is None)
+        if not (first := next(lacking, None)):
             return
-        row, place = lacking[0].row, lacking[0].place
-        if len(lacking) == len(problems) and not first_present(row, ANSWER_COLUMNS):
+        row, place, count = first.row, first.place, 1 + sum(1 for _ in lacking)
+        if count == len(problems) and not first_present(row, ANSWER_COLUMNS):
             raise InputError(
                 f"{place}: no answer column (looked for {', '.join(ANSWER_COLUMNS)}). "
                 f"Set data.columns.answer to one of: {', '.join(map(str, row))}."
             )
         raise InputError(
             f"{place}: the {self.label} reward needs an answer, as text or a number. "
-            f"Fill or remove the {len(lacking)} rows without one."
+            f"Fill or remove the {count} rows without one."
         )
