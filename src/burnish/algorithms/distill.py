@@ -111,7 +111,9 @@ class Distill(PolicyGradient[DistillConfig]):
 
     def _connect(self, url: str) -> None:
         engine, policy = self.run.recipe.engine, self.run.model
-        self.teacher = teacher = RemoteTeacher(url, policy, self.run.closing)
+        self.teacher = teacher = RemoteTeacher(
+            url, policy, self.run.closing, self.method.api_key_env
+        )
         self.fingerprints[_KEY] = teacher.server.model
         check_images(_KEY, None, self.run)
         # A server counts the one token that it is asked to write.

@@ -39,14 +39,16 @@ class LocalTeacher:
 
 
 class RemoteTeacher:
-    def __init__(self, url: str, student: ModelSpec, closing: ExitStack) -> None:
+    def __init__(
+        self, url: str, student: ModelSpec, closing: ExitStack, key_variable: str | None = None
+    ) -> None:
         """A server does not list its vocabulary, so it is asked to read some of the student's."""
         tokenizer, tokens = student.tokenizer, student.tokens
         spread = range(0, len(tokenizer), max(1, len(tokenizer) // _PROBED_TOKENS))
         text = tokenizer.decode([*sorted({*tokens.template_token_ids, *tokens.stop_ids}), *spread])
         ids = tokenizer.encode(text, add_special_tokens=False)
         try:
-            self.server = connect(url)
+            self.server = connect(url, key_variable)
             closing.callback(self.server.close)
             if self.server.tokenize(text)[-len(ids) :] != ids:
                 cause = "it splits a sample of text into other ids"
