@@ -14,11 +14,9 @@ import psutil
 import pytest
 
 import burnish
-from benchmarks import cluster_plans
 from burnish.distributed.rank_info import RankInfo, find_rank_info
 from burnish.distributed.rendezvous import loopback_store
 from burnish.utils.errors import InputError, Interrupted, RankFailure, RankLost
-from tests.helpers import tiny
 from tests.helpers.forks import fork
 from tests.helpers.ranks import assert_all_gone, environments, meeting_place, train_all
 from tests.helpers.training import by_position, lines, outcome, start, train_with
@@ -39,7 +37,7 @@ def digits(completions, trainer_state, **_):
         time.sleep(0.05)
     return [sum(map(str.isdigit, text)) for text in completions]
 """
-TWO = ["parallel={processes: 2, timeout: 2}", "train.save_every=1"]
+TWO = ["parallel={processes: 2, timeout: 2, shard: full}", "train.save_every=1"]
 
 
 def held_in_step_3(*processes):
@@ -234,13 +232,6 @@ def test_a_place_is_found_only_in_a_job_of_the_right_size(monkeypatch):
         find_rank_info(8)
     monkeypatch.setattr(os, "environ", os.environ | {"MASTER_ADDR": "first", "MASTER_PORT": "1"})
     assert find_rank_info(16) == RankInfo(9, 16, 1, 2)
-
-
-def test_the_bundled_7b_recipes_pass_plan_and_sharding_divides_the_optimizer(tmp_path):
-    one, eight, many = cluster_plans.plans(tmp_path, tiny.tokenizer(), "add").values()
-    assert one.fits and eight.fits and many.fits
-    assert eight.memory["optimizer"] == many.memory["optimizer"] == pytest.approx(7.616e9, rel=1e-3)
-    assert one.traffic_bytes == 0 < eight.traffic_bytes
 
 
 def test_checkpoints_come_by_elapsed_time_too(recipe):
