@@ -134,8 +134,9 @@ class Cluster:
         """Abort if the other ranks are stuck in a collective that this rank has left."""
         try:
             dist.barrier(self._ends, async_op=True).wait(self._timeout)
-        except RuntimeError:
-            self._heartbeat.abort(f"{self._heartbeat.name} failed alone: {error}")
+        except RuntimeError:  # It may also be that a rank is gone, and that the error came of that.
+            cause = f"{self._heartbeat.name} failed alone: {error}"
+            self._heartbeat.abort_after_disconnect(cause, is_loss=False)
 
     @contextmanager
     def _aborting_on_error(self) -> Iterator[None]:

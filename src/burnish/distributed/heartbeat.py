@@ -68,13 +68,13 @@ class Heartbeat:
         threading.Event().wait()
         raise AssertionError("the monitoring thread ends the process")
 
-    def abort_after_disconnect(self, cause: str) -> NoReturn:
+    def abort_after_disconnect(self, cause: str, is_loss: bool = True) -> NoReturn:
         """Abort after a broken connection. If a rank has gone silent, it is named as the cause."""
         self._shorten_timeout()
         with suppress(RuntimeError):  # Only rank 0 watches all, and it may not have noticed.
             self._store.set("disconnect", "yes")
         time.sleep(2 * _TIMEOUT_AFTER_DISCONNECT)
-        self.abort(cause, is_loss=True)
+        self.abort(cause, is_loss)
 
     def close(self) -> None:
         self._closed.set()
