@@ -1,8 +1,6 @@
 """PPO: the policy gradient with a critic, which is a second trainer whose head gives values."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,8 +113,9 @@ class Ppo(PolicyGradient[PpoConfig]):
         return concatenate([e.values["old_value"] for minibatch in minibatches for e in minibatch])
 
     @property
-    def updates_applied(self) -> int:
-        return self.trainer.weight_version + self.critic.weight_version
+    def trainers(self) -> dict[str, Trainer]:
+        """The critic is saved as a reward model, so that it can also start another run's critic."""
+        return super().trainers | {CRITIC_FOLDER: self.critic}
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
@@ -126,11 +125,6 @@ class Ppo(PolicyGradient[PpoConfig]):
         self.critic = Trainer.from_config(config, context.cluster, beside=self.trainer)
         if context.checkpoint and folder:
             self.critic.load_optimizer(folder, context.checkpoint.state["critic"])
-
-    def save(self, checkpoint: Path) -> dict[str, Any]:
-        """The critic is saved as a reward model, so that it can also start another run's critic."""
-        (folder := checkpoint / CRITIC_FOLDER).mkdir()
-        return super().save(checkpoint) | {"critic": self.critic.write_checkpoint(folder)}
 
 
 def _open_critic(name: str | None, run: RunSpec) -> ModelSpec:

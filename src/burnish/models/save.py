@@ -15,7 +15,6 @@ from safetensors.torch import load, save_file
 from transformers import GenerationConfig, modeling_utils
 
 from burnish.models.files.location import BASE_FILE
-from burnish.models.files.master_weights import MASTERS_FOLDER
 from burnish.models.hf_config import changes_outputs, load_config
 from burnish.models.lora.files import ADAPTER_WEIGHTS
 from burnish.models.policy import Policy
@@ -24,11 +23,12 @@ from burnish.models.vision.tower import has_tower
 from burnish.utils.cache import cache_root
 
 
-def save_policy(policy: Policy, source: ModelSpec, folder: Path) -> None:
-    """Save the adapter, or else the full model, in the dtype that the weights have now."""
+def save_policy(policy: Policy, source: ModelSpec, folder: Path, weights: bool = True) -> None:
+    """Save the adapter, or else the full model. Without `weights`, only the other files."""
     dtype = policy.hardware.dtype
     if policy.model is policy.hf_model:
-        save_full_model(policy.hf_model, dtype, source, folder)
+        write_model(policy.hf_model, folder, weights)
+        save_metadata(policy.hf_model, dtype, source, folder)
         return
     base: dict[str, Any] = {
         "fingerprint": source.base.fingerprint(),
@@ -38,11 +38,15 @@ def save_policy(policy: Policy, source: ModelSpec, folder: Path) -> None:
         "quantization": "nf4" if source.settings.quantization == "nf4" else None,
     }
     base |= {"nf4_experts": source.nf4_experts} if base["quantization"] else {}
-    save_adapter(policy.model, source, folder, base)
+    save_adapter(policy.model, source, folder, base, weights)
 
 
 def save_adapter(
-    adapted: Any, source: ModelSpec, folder: Path, trained_on: Mapping[str, Any]
+    adapted: Any,
+    source: ModelSpec,
+    folder: Path,
+    trained_on: Mapping[str, Any],
+    weights: bool = True,
 ) -> None:
     """Save an adapter, with `trained_on` in `BASE_FILE` unless it is empty."""
     config = adapted.active_peft_config
@@ -59,21 +63,19 @@ def save_adapter(
         if not isinstance(config.target_modules, str):
             config.target_modules = {*adapted.targeted_module_names}
         config.target_parameters = sorted(adapted.targeted_parameter_names) or None
-    write_model(adapted, folder)
+    write_model(adapted, folder, weights)
     _save_tokenizer(adapted.get_base_model(), source, folder)
     if trained_on:
         (folder / BASE_FILE).write_text(json.dumps(trained_on, indent=2) + "\n")
 
 
-def save_master_weights(policy: Policy, checkpoint: Path) -> None:
-    """Write the weights that the policy holds now, with no more than it takes to load them."""
-    write_model(policy.model, checkpoint / MASTERS_FOLDER)
-
-
-def save_full_model(model: Any, dtype: torch.dtype, source: ModelSpec, folder: Path) -> None:
-    """Save the weights and the metadata. `dtype` is the one to load the model in."""
-    write_model(model, folder)
-    save_metadata(model, dtype, source, folder)
+def save_masters_config(policy: Policy, folder: Path) -> None:
+    """Write no more than it takes to load the master weights that will be put in the folder."""
+    write_model(policy.model, folder, weights=False)
+    if policy.model is policy.hf_model:
+        config: Any = copy.deepcopy(policy.hf_model.config)
+        config.dtype = policy.hardware.master_dtype
+        config.save_pretrained(folder)
 
 
 def save_metadata(model: Any, dtype: torch.dtype, source: ModelSpec, folder: Path) -> None:
@@ -90,20 +92,23 @@ def save_metadata(model: Any, dtype: torch.dtype, source: ModelSpec, folder: Pat
     config.save_pretrained(folder)
 
 
-def write_model(model: Any, folder: Path) -> None:
+def write_model(model: Any, folder: Path, weights: bool = True) -> None:
     if hasattr(model, "get_base_model"):
-        model.save_pretrained(folder, save_embedding_layers=False)
+        # PEFT writes its config only along with weights, and looks some of them up by name.
+        empty = None if weights else {key: torch.empty(0) for key in model.state_dict()}
+        model.save_pretrained(folder, save_embedding_layers=False, state_dict=empty)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's model card is an empty form.
-        if embeddings := getattr(model, "stored_embeddings", None):
-            path = folder / ADAPTER_WEIGHTS
+        path = folder / ADAPTER_WEIGHTS
+        if not weights:
+            path.unlink()
+        elif embeddings := getattr(model, "stored_embeddings", None):
             save_file(embeddings | load(path.read_bytes()), path, {"format": "pt"})
         return
     # transformers refuses to save some generation defaults that it loads without complaint.
     generation = getattr(model, "generation_config", None)
     model.generation_config = GenerationConfig()
     try:
-        unloaded = getattr(model, "unloaded_weights", None)
-        state_dict = model.state_dict() | unloaded if unloaded else None
+        state_dict = model.state_dict() | getattr(model, "unloaded_weights", {}) if weights else {}
         # To unwrap a model, which ours never need, it would import DeepSpeed if that is installed.
         # That takes seconds, writes to standard output, and fixes DeepSpeed's accelerator.
         with patch.object(modeling_utils, "unwrap_model", lambda model, *_: model):

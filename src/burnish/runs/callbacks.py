@@ -54,6 +54,9 @@ class Callbacks:
                 )
             self._hooks += [(n, getattr(callback, n)) for n in names] or [("on_step", callback)]
 
+    def has(self, hook: str) -> bool:
+        return any(name == hook for name, _ in self._hooks)
+
     def __call__(self, hook: str, event: Event) -> None:
         for name, function in self._hooks:
             if name == hook:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -19,6 +19,7 @@ from burnish.evaluation.intervals import BY_ROW
 from burnish.evaluation.showcase import SHOWCASE_SLOTS, showcase
 from burnish.rollouts.rollout import NoSignal
 from burnish.runs.callbacks import Callbacks, Event
+from burnish.runs.checkpointer import Checkpointer
 from burnish.runs.diagnostics import Diagnostics
 from burnish.runs.early_stopping import EarlyStopping
 from burnish.runs.manifest import ACCEPT_FLAG
@@ -42,6 +43,7 @@ from burnish.utils.errors import (
 
 log = logging.getLogger(__name__)
 
+_SAVED = "on_checkpoint"
 _NEW_RUN = "To go on with changes, give that checkpoint as model.name, with another output."
 _MENDED = f"If you change the reward, environment or agent, add {ACCEPT_FLAG} to resume from there."
 
@@ -70,13 +72,24 @@ class Loop:
         self._display, self._trackers, self._callbacks = display, trackers, callbacks
         self._settings, self._trainer = plan.recipe.train, plan.algorithm.trainer
         self._state = TrainState(**checkpoint.state["position"]) if checkpoint else TrainState()
-        self._saved_step, self._saved_at = self._state.step, time.monotonic()
+        self._checkpointer = Checkpointer(plan.algorithm, folder, self._state.step, self._saved)
+        self._saved_at = time.monotonic()
         self._early_stopping, self._is_stopped = EarlyStopping(plan.recipe.eval), False
         self._diagnostics = Diagnostics(plan.steps, folder.samples.path)
         self._updates_at_state = self._algorithm.updates_applied
         forget_evaluations_after(folder, self._state.step)
 
     def run(self) -> None:
+        try:
+            self._run()
+        except Exception:
+            with suppress(TrainingError):  # The first failure is the one to report.
+                self._checkpointer.wait()
+            raise
+        finally:
+            self._checkpointer.abandon()
+
+    def _run(self) -> None:
         try:
             cause = self._train()
         except NoSignal as error:
@@ -106,17 +119,19 @@ class Loop:
                 return "a callback stopped it."
             with self._saving_on_failure():
                 self._step(baseline)
+                self._checkpointer.poll()
             step, streak = self._state.step, self._state.skipped_in_a_row
             if streak >= min(settings.max_skipped, self._plan.steps):
                 raise NonFiniteError(f"{streak} steps in a row were not finite. {self._advice()}")
-            due = step // settings.save_every > self._saved_step // settings.save_every
+            due = step // settings.save_every > self._checkpointer.begun_step // settings.save_every
             due |= time.monotonic() - self._saved_at > 60 * (settings.save_minutes or math.inf)
             # Saving during a non-finite streak could push out the last good checkpoint.
             if (due and not streak) or step in (
                 self._early_stopping.best_step,
                 *settings.keep_steps,
             ):
-                self._save_checkpoint()
+                # The callback's trainer must still have the weights that its checkpoint has.
+                self._save_checkpoint(step == self._plan.steps or self._callbacks.has(_SAVED))
         return None
 
     def _begin(self) -> dict[str, float]:
@@ -252,21 +267,25 @@ class Loop:
         self._callbacks(hook, event)
         self._updates_at_state = self._algorithm.updates_applied  # A callback may train, too.
 
-    def _save_checkpoint(self) -> None:
+    def _save_checkpoint(self, wait: bool = True) -> None:
         step, mid_step = self._state.step, self._algorithm.updates_applied != self._updates_at_state
-        if step == self._saved_step or mid_step:
-            return
+        self._checkpointer.wait()
+        if step != self._checkpointer.begun_step and not mid_step:
+            state = {"position": asdict(self._state)}
+            with self._advising():
+                self._checkpointer.begin(step, state, self._early_stopping.best_step, wait)
+            self._saved_at = time.monotonic()
 
-        def write(folder: Path) -> dict[str, Any]:
-            return {"position": asdict(self._state), **self._algorithm.save(folder)}
-
-        keep, best = self._settings.keep_checkpoints, self._early_stopping.best_step
-        newest = None if keep == "all" else keep
-        with self._advising():
-            self._folder.save_checkpoint(step, write, newest, best, self._settings.keep_steps)
-        self._saved_step, self._saved_at = step, time.monotonic()
+    def _saved(self, step: int) -> None:
         self._trackers.checkpointed()
-        self._notify("on_checkpoint", path=self._folder.checkpoints.path(step))
+        if self._callbacks.has(_SAVED):
+            self._notify(_SAVED, path=self._folder.checkpoints.path(step))
+
+    @property
+    def _saved_step(self) -> int:
+        """The newest checkpoint's step, once any that is being written is on disk."""
+        self._checkpointer.wait()
+        return self._checkpointer.saved_step
 
     @contextmanager
     def _advising(self, step: int | None = None) -> Iterator[None]:

@@ -25,20 +25,35 @@ def atomic_write_json(path: Path, content: Any) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a path at which to write a file or folder, and put it in place once it is on disk."""
-    partial = path.with_name(_PARTIAL_PREFIX + path.name)
+    partial = partial_path(path)
     try:
         with report_write_errors(path):
-            _delete(partial)  # A killed process may have left one.
+            discard(path)  # A killed process may have left one.
             yield partial
-            for written in (*partial.rglob("*"), partial):
-                fsync(written)
-            old = _set_aside(path) if path.is_dir() else None
-            partial.replace(path)
-            fsync(path.parent)
-            if old:
-                _delete(old)
+            commit(path)
     finally:
-        _delete(partial)
+        discard(path)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(_PARTIAL_PREFIX + path.name)
+
+
+def commit(path: Path) -> None:
+    """Put what was written at `partial_path(path)` in place, once it is on disk."""
+    partial = partial_path(path)
+    for written in (*partial.rglob("*"), partial):
+        fsync(written)
+    old = _set_aside(path) if path.is_dir() else None
+    partial.replace(path)
+    fsync(path.parent)
+    if old:
+        _delete(old)
+
+
+def discard(path: Path) -> None:
+    """Delete whatever was written at `partial_path(path)`."""
+    _delete(partial_path(path))
 
 
 def remove_dir(path: Path) -> None:

@@ -3,23 +3,25 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from burnish.storage.atomic import atomic_write, remove_dir
-from burnish.utils.checksums import hash_file
-from burnish.utils.errors import InputError, check_format
+from burnish.storage.atomic import commit, discard, partial_path, remove_dir
+from burnish.utils.checksums import checksum_of
+from burnish.utils.errors import InputError, check_format, report_write_errors
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STATE_FILE = "state.json"
 CRITIC_FOLDER = "critic"
 PENDING_FOLDER = "pending"
+_READERS = 8
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -41,21 +43,19 @@ class CheckpointStore:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(
-        self,
-        step: int,
-        write: Callable[[Path], Mapping[str, Any]],
-        keep: int | None,
-        best: int | None,
-        named: Collection[int] = (),
-    ) -> None:
-        """Save what `write` stores and returns, then prune all but the last `keep` and `best`.
+    def begin(self, step: int) -> Path:
+        """Return an empty folder, which is no checkpoint until it is committed."""
+        discard(self.path(step))
+        (draft := partial_path(self.path(step))).mkdir(parents=True)
+        return draft
 
-        The `named` steps lose only their optimizer's state.
-        """
-        with atomic_write(self.path(step)) as partial:
-            partial.mkdir(parents=True)
-            write_state(partial, {"step": step, **write(partial)})
+    def commit(self, step: int, state: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
+        with report_write_errors(self.path(step)):
+            write_state(partial_path(self.path(step)), {"step": step, **state}, checksums)
+            commit(self.path(step))
+
+    def prune(self, keep: int | None, best: int | None, named: Collection[int] = ()) -> None:
+        """Remove all but the last `keep` and `best`. The `named` lose only their optimizer."""
         for old in set(self.steps()[:-keep] if keep else []) - {best}:
             if old in named:
                 self.drop_optimizer(old)
@@ -102,11 +102,15 @@ class CheckpointStore:
         )
 
 
-def write_state(folder: Path, state: Mapping[str, Any]) -> None:
-    """Finish a checkpoint: store the state, with a checksum of it and of each file."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+def write_state(folder: Path, state: Mapping[str, Any], checksums: Mapping[str, str]) -> None:
+    """Finish a checkpoint: store the state, with a checksum of it and of each file.
+
+    `checksums` are those that the files' writers have taken, by the files' paths in the folder.
+    """
+    listed = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    names = sorted({*listed, *checksums} - {_STATE_FILE})
     state = {"format_version": FORMAT_VERSION, **state}
-    state["files"] = {str(path.relative_to(folder)): _checksum(path) for path in files}
+    state["files"] = {name: checksums.get(name) or _checksum(folder / name) for name in names}
     state["checksum"] = _state_checksum(state)
     (folder / _STATE_FILE).write_text(json.dumps(state, indent=2) + "\n")
 
@@ -138,13 +142,14 @@ def _find_damage(folder: Path, check_optimizer: bool) -> str | None:
             return f"{_STATE_FILE} does not match its checksum"
     except (OSError, ValueError, KeyError, TypeError):
         return f"{_STATE_FILE} is missing or unreadable"
-    for name, checksum in state["files"].items():
-        if check_optimizer or not name.startswith("optimizer."):
-            if not (folder / name).is_file():
-                return f"{name} is missing"
-            if _checksum(folder / name) != checksum:
-                return f"{name} does not match its checksum"
-    return None
+    files = state["files"]
+    names = [name for name in files if check_optimizer or not name.startswith("optimizer.")]
+    if missing := next((name for name in names if not (folder / name).is_file()), None):
+        return f"{missing} is missing"
+    with ThreadPoolExecutor(_READERS) as threads:
+        found = zip(names, threads.map(_checksum, (folder / name for name in names)), strict=True)
+        changed = next((name for name, checksum in found if checksum != files[name]), None)
+    return changed and f"{changed} does not match its checksum"
 
 
 def _state_checksum(state: Mapping[str, Any]) -> str:
@@ -152,4 +157,5 @@ def _state_checksum(state: Mapping[str, Any]) -> str:
 
 
 def _checksum(path: Path) -> str:
-    return hash_file(xxhash.xxh3_128(), path).hexdigest()
+    with path.open("rb") as file:
+        return checksum_of(file)

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -13,7 +13,7 @@ from burnish.storage.checkpoints import CheckpointStore, verify_if_checkpoint
 from burnish.storage.dir_handle import DirHandle
 from burnish.storage.jsonl import JsonlFile
 from burnish.storage.lock import LOCK_FILE, lock_dir
-from burnish.utils.errors import InputError, WriteError, check_format
+from burnish.utils.errors import InputError, WriteError, check_format, report_write_errors
 
 FORMAT_VERSION = 1
 RunStatus = Literal["running", "interrupted", "failed", "complete"]
@@ -22,6 +22,7 @@ RESTARTS = "restarts"
 """The manifest's key for the step and the cause of each restart after a lost rank."""
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class RunDir:
@@ -92,18 +93,30 @@ class RunDir:
         self.manifest["status"] = status
         atomic.atomic_write_json(self.path / MANIFEST_FILE, self.manifest)
 
-    def save_checkpoint(
-        self,
-        step: int,
-        write: Callable[[Path], Mapping[str, Any]],
-        keep: int | None,
-        best: int | None = None,
-        named: Collection[int] = (),
-    ) -> None:
+    def begin_checkpoint(self, step: int, write: Callable[[Path], T]) -> T:
+        """Have `write` begin to fill a folder, which counts only after `commit_checkpoint`."""
         # A checkpoint must never be ahead of the records that lead up to it.
         self.metrics.sync()
         self.samples.sync()
-        self._save(write, lambda fill: self.checkpoints.save(step, fill, keep, best, named))
+
+        def save(fill: Callable[[Path], T]) -> T:
+            with report_write_errors(self.checkpoints.path(step)):
+                return fill(self.checkpoints.begin(step))
+
+        return self._save(write, save)
+
+    def commit_checkpoint(
+        self, step: int, state: Mapping[str, Any], checksums: Mapping[str, str]
+    ) -> None:
+        """It may run on another thread, while the folder or the working directory changes."""
+        store = CheckpointStore(self.checkpoints.folder.absolute())
+        try:
+            store.commit(step, state, checksums)
+        except WriteError:
+            if self.checkpoints.folder.absolute() == store.folder:
+                raise
+            if not self.checkpoints.path(step).is_dir():
+                self.commit_checkpoint(step, state, checksums)
 
     def save_model(self, write: Callable[[Path], object]) -> None:
         self.save_folder(self.model.name, write)
@@ -118,9 +131,7 @@ class RunDir:
 
         self._save(write, save)
 
-    def _save(
-        self, write: Callable[[Path], T], save: Callable[[Callable[[Path], T]], None]
-    ) -> None:
+    def _save(self, write: Callable[[Path], T], save: Callable[[Callable[[Path], T]], R]) -> R:
         """Call `save(write)`, and begin again if the run's folder is moved meanwhile."""
         start = self.path
 
@@ -131,12 +142,12 @@ class RunDir:
             return written
 
         try:
-            save(fill)
+            return save(fill)
         except WriteError:
             if self.path == start:
                 raise
             self._remove_partial_writes()
-            self._save(write, save)
+            return self._save(write, save)
 
     def _check(self) -> None:
         """Refuse a folder that holds something other than a run."""

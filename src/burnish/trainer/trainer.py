@@ -28,6 +28,7 @@ from burnish.models import load_policy
 from burnish.models.runtime import numerics, release_memory, without_progress_bars
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.storage.checkpoints import write_state
+from burnish.trainer.checkpoint import load_optimizer, write_checkpoint
 from burnish.trainer.config import TrainerConfig, open_spec, resolve_config, resolve_hardware
 from burnish.trainer.folders import read_saved_state, replacing_model
 from burnish.trainer.function_loss import LossFunction, all_positions, forward_backward_function
@@ -250,7 +251,8 @@ class Trainer:
     def save_state(self, folder: Folder) -> None:
         """Write the model and the optimizer's state, from which `load_state` resumes exactly."""
         with replacing_model(folder, self.config.model) as draft:
-            write_state(draft, {"learner": self.write_checkpoint(draft)})
+            state, written = write_checkpoint(self.worker, draft, will_wait=True)
+            write_state(draft, {"learner": state}, written.result())
 
     def load_state(self, folder: Folder) -> None:
         """Resume from `save_state`, or from a run's checkpoint. Any gradient is discarded."""
@@ -263,17 +265,12 @@ class Trainer:
         """Write the model into an existing folder."""
         self.worker.save_weights(folder)
 
-    def write_checkpoint(self, folder: Path) -> dict[str, Any]:
-        """Write all tensors into an existing folder, and return the state for `load_optimizer`."""
-        self.write_model(folder)
-        return self.worker.save_optimizer(folder)
-
     def load_weights(self, checkpoint: Path) -> None:
         with without_progress_bars():
             self.worker.on_every_rank(Worker.load_weights, checkpoint.resolve())
 
     def load_optimizer(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
-        self.worker.on_every_rank(Worker.load_optimizer, checkpoint.resolve(), state)
+        self.worker.on_every_rank(load_optimizer, checkpoint.resolve(), state)
 
     @property
     def worker(self) -> Worker:

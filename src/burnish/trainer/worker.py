@@ -4,8 +4,9 @@ import logging
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from burnish.batch import Batch, Episode, Targets, build_batch, split_episodes, 
 from burnish.config.schema import OptimizerConfig
 from burnish.losses.base import Loss, Values
 from burnish.models import Hardware, ModelSpec, Policy, PolicyOutput, load_policy
+from burnish.models.files.writer import TensorWriter
 from burnish.models.lm_head import TokenLoss
 from burnish.models.load import load_weights
 from burnish.models.moe.aux_loss import record_router_loss
@@ -27,7 +29,8 @@ from burnish.models.runtime import (
     seeded,
     use_expandable_segments,
 )
-from burnish.models.save import save_master_weights, save_policy
+from burnish.models.save import save_policy
+from burnish.models.saved_weights import ReadWeight, SavedWeights, whole_shape
 from burnish.models.tiling import FEED_FORWARD_TILE, tile_feed_forward
 from burnish.sampling import LocalEngine
 from burnish.trainer.activation_offload import ActivationOffloader
@@ -36,11 +39,11 @@ from burnish.trainer.grad_scaler import GradScaler
 from burnish.trainer.gradients import Gradients
 from burnish.trainer.offload import Offloadable, Offloader
 from burnish.trainer.optimizer import Optimizer, to_local
-from burnish.trainer.optimizer_state import load_moments, save_moments
+from burnish.trainer.optimizer_state import Shard
 from burnish.trainer.results import ForwardBackwardResult, OptimStepResult
 from burnish.trainer.routing_replay import RoutingReplay
 from burnish.utils import interrupt
-from burnish.utils.errors import InputError, NonFiniteError
+from burnish.utils.errors import InputError
 from burnish.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -78,6 +81,8 @@ class Worker:
     call, an fp16 overflow or running out of memory, it rebuilds the gradient by repeating them.
     """
 
+    rank = 0
+
     def __init__(
         self,
         config: TrainerConfig,
@@ -107,6 +112,7 @@ class Worker:
         self._micro_batch_tokens = config.micro_batch_tokens
         self.engines: dict[int, LocalEngine] = {}  # They are keyed by their number of slots.
         self._calls: list[LossCall] = []
+        self._saved_weights: dict[bool, SavedWeights] = {}
         self._loss, self._holds_calls, self._unseeded_samples = 0.0, False, 0
         self._offloader.track(self._offloadable, self._device)
         for table in (m for m in self.policy.modules() if isinstance(m, nn.Embedding)):
@@ -185,25 +191,55 @@ class Worker:
             for name, data in original.items():
                 parameters[name].data = data
 
-    def save_weights(self, folder: Path) -> None:
-        """Write the policy, as a model or an adapter, in the dtype that it computes in."""
-        with self._unsharded(masters=False) as policy:
-            trained = (p.detach() for p in policy.parameters() if p.requires_grad)
-            if not all(weight.sum(dtype=torch.float32).isfinite() for weight in trained):
-                raise NonFiniteError("The weights are no longer finite.")
-            save_policy(policy, self.config.model, folder)
+    def saved_weights(self, masters: bool = False) -> SavedWeights:
+        """Describe the tensors of the model's or the adapter's files, or those of its masters."""
+        if masters not in self._saved_weights:
+            hardware = self.config.hardware
+            dtype = hardware.master_dtype if masters else hardware.dtype
+            self._saved_weights[masters] = SavedWeights(self.policy, dtype)
+        return self._saved_weights[masters]
 
-    def save_optimizer(self, folder: Path) -> dict[str, Any]:
-        """Write the master weights and the moments, and return the rest of the state."""
-        self.free_kv_caches()  # A loop that resumes from here has none, and must round the same.
-        if self.config.hardware.has_master_weights:
+    def weight_reader(self, masters: bool = False) -> ReadWeight:
+        """Return a function that gathers a weight or its master. All ranks must call it alike."""
+        self._offloader.onload("weights", "optimizer" if masters else "weights")
+        if masters:
             self._adopt_edited_weights()
-            with self._unsharded(masters=True) as policy:
-                save_master_weights(policy, folder)
-        self._save_moments(folder)
-        scale = asdict(self.scaler) if self.scaler else None
-        name, steps = self.config.optimizer.name, self.optimizer.steps
-        return {"optimizer": name, "optimizer_steps": steps, "loss_scale": scale}
+        return partial(self._full_weight, master=masters)
+
+    def stream_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield what `save_weights` would store, under the same names, one layer at a time.
+
+        Every rank must take all of it. A tensor may be a view of the weight that is trained.
+        """
+        return self.saved_weights().stream(self.weight_reader(), device=self._device)
+
+    def save_weights(self, folder: Path) -> None:
+        """Write the policy, as a model or an adapter, in the dtype that it computes in.
+
+        Rank 0 writes each layer as it is gathered, so the ranks need not share the folder.
+        """
+        save_policy(self.policy, self.config.model, folder, weights=False)
+        self.saved_weights().write_index(folder, 1)
+        self.on_every_rank(Worker._write_weights, folder)
+
+    def moments(self) -> tuple[Mapping[str, Tensor], dict[str, Shard]]:
+        """Return this rank's part of the optimizer's state, and the place of each sharded part."""
+        self._offloader.onload("optimizer")
+        optimizer, starts = self.optimizer, self._shard_starts
+        shards = {
+            key: Shard(whole_shape(optimizer.parameters[name]), starts[name])
+            for key in optimizer.moments
+            if (name := key.rpartition(".")[0]) in starts
+        }
+        return optimizer.moments, shards
+
+    def gather(self, value: T) -> list[T]:
+        """Inside a call on every rank, return each rank's value."""
+        return self._gather(value)
+
+    def background_gather(self) -> Callable[[T], list[T]]:
+        """Return a `gather` for the background thread. All ranks must ask for it together."""
+        return lambda value: [value]
 
     def load_weights(self, checkpoint: Path) -> None:
         self.free_kv_caches()
@@ -212,15 +248,6 @@ class Worker:
             self._copy_weights(self.config.model.resumed_from(checkpoint))
         self._has_starting_weights, self._unseeded_samples = False, 0
         self.zero_grad()
-
-    def load_optimizer(self, folder: Path, state: Mapping[str, Any]) -> None:
-        self._offloader.onload("optimizer")
-        moments = self.optimizer.moments
-        starts = {key: self._shard_starts.get(key.rpartition(".")[0], 0) for key in moments}
-        load_moments(moments, starts, folder)
-        self.optimizer.steps = state["optimizer_steps"]
-        if self.scaler and state["loss_scale"]:
-            self.scaler = GradScaler(**state["loss_scale"])
 
     def offload(self) -> None:
         """Make room for sampling. What moves to the host comes back when it is next needed."""
@@ -467,14 +494,18 @@ class Worker:
     def _gather(self, value: T) -> list[T]:
         return [value]
 
-    def _unsharded(self, masters: bool) -> AbstractContextManager[Policy]:
-        """Give the policy all of its weights, or their masters, in this process for a block."""
-        self._offloader.onload("weights", "optimizer" if masters else "weights")
-        return self.swap_weights(self.optimizer.masters if masters else {})
+    def _full_weight(self, name: str, master: bool) -> Tensor:
+        if name not in self.optimizer.parameters:
+            return self.policy.get_parameter(name).detach().to(self._device)
+        weight = self.optimizer.parameters[name].detach()
+        if master:
+            return self.optimizer.masters.get(name, weight).to(self._device)
+        return weight.to(self._device, self.config.hardware.dtype)
 
-    def _save_moments(self, folder: Path) -> None:
-        self._offloader.onload("optimizer")
-        save_moments(self.optimizer.moments, {}, folder)
+    def _write_weights(self, folder: Path) -> None:
+        with closing(TensorWriter()) as writer:
+            self.saved_weights().write(self.weight_reader(), writer, folder, self.rank, [0])
+            writer.flush()
 
 
 def allocator_for(shards_params: bool) -> AbstractContextManager[object]:

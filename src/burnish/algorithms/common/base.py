@@ -131,9 +131,14 @@ class Algorithm(ABC, Generic[ConfigT]):
         return self.longest_row
 
     @property
+    def trainers(self) -> dict[str, Trainer]:
+        """Its trainers, by their keys in a checkpoint. Each but the first has a folder so named."""
+        return {"learner": self.trainer}
+
+    @property
     def updates_applied(self) -> int:
         """The updates of all its models. If a step raises and this is unchanged, so are they."""
-        return self.trainer.weight_version
+        return sum(trainer.weight_version for trainer in self.trainers.values())
 
     def warnings(self) -> Iterator[str]:
         yield from ()
@@ -149,8 +154,8 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Do any work that comes before the first step, once the run's folder has been begun."""
 
     def save(self, checkpoint: Path) -> dict[str, Any]:
-        """Write all tensors into the folder, and return the rest of the state."""
-        return {"learner": self.trainer.write_checkpoint(checkpoint)}
+        """Return its state, apart from that of its `trainers`. It may write files too."""
+        return {}
 
     def idle_sampler(self) -> Sampler | None:
         """Return the sampler that it learns from, if any, for other work between steps."""

@@ -14,6 +14,7 @@ from burnish.batch import Batch, Episode
 from burnish.distributed.cluster import Cluster
 from burnish.models import ModelSpec, Policy, PolicyOutput
 from burnish.models.lm_head import TokenLoss
+from burnish.models.saved_weights import whole_shape
 from burnish.trainer.config import TrainerConfig
 from burnish.trainer.offload import Offloadable, Offloader
 from burnish.trainer.optimizer import to_local
@@ -64,28 +65,22 @@ class ZeroWorker(DdpWorker):
         return {name: m for name, m in masters.items() if name not in shards}, shards
 
     def _full_weight(self, name: str, master: bool) -> Tensor:
-        parameter = self.optimizer.parameters[name]
+        parameter = self.policy.get_parameter(name)
         if name in self._starts and master:
             return self._join_shards(name, self.optimizer.shard(name))
-        if name not in self._starts or self._stage < 3:
+        if not hasattr(parameter, "ds_tensor"):
             return super()._full_weight(name, master)
-        shard, shape = to_local(parameter), _shape_of(parameter)
+        shard, shape = to_local(parameter), whole_shape(parameter)
         dist.all_gather(list(shards := shard.new_empty(self._dims.shard_degree, len(shard))), shard)
         return shards.flatten()[: shape.numel()].view(shape)
 
     def _join_shards(self, name: str, shard: Tensor) -> Tensor:
         """Return the full tensor of every rank's fp32 shard. Shards may be uneven or empty."""
-        shape = _shape_of(self.optimizer.parameters[name])
+        shape = whole_shape(self.optimizer.parameters[name])
         full = torch.zeros(shape, dtype=shard.dtype, device=self._device)
         full.view(-1)[self._starts[name] :][: len(shard)] = shard
         dist.all_reduce(full.view(-1).view(torch.int32))  # As integers, so that no bit changes.
         return full
-
-    def _rows_to_save(self, name: str, moment: Tensor) -> tuple[int, Tensor]:
-        full = torch.atleast_1d(self._join_shards(name, moment))
-        first = self._dims.first_row(len(full))
-        rows = math.ceil(len(full) / self._dims.shard_degree)
-        return first, full[first:][:rows].to("cpu", copy=True)
 
     def _load_shard(self, name: str, full: Tensor) -> None:
         super()._load_shard(name, full)
@@ -149,10 +144,6 @@ class ZeroWorker(DdpWorker):
     def _end_update(self, step: Callable[[Tensor, Tensor], None]) -> None:
         self._is_mid_update = False
         self._engine.step(step)
-
-
-def _shape_of(parameter: Tensor) -> torch.Size:
-    return getattr(parameter, "ds_shape", parameter.shape)
 
 
 def _address(tensor: Tensor) -> int:
