@@ -76,17 +76,19 @@ class MemoryEstimate:
         """Return the bytes for each use. `peak_bytes` knows which are held together."""
         slack = _CUDA_FRAGMENTATION if self._on_cuda else _FRAGMENTATION[self.quantization]
         weights, gradients, optimizer = map(sum, zip(*map(self._state, self.groups), strict=True))
-        # These are held only during a pass, so that loading and saving have their room.
         gathered, reducing = self._gathered_bytes, self._reducing_bytes
-        loading = max(0, self._host_bytes - gathered - reducing)
+        # The largest exchanges come at the ends of a pass, when there are no activations.
+        exchanging = self._exchange_bytes - gathered - reducing
+        loading = self._mapped_bytes - gathered - reducing - round(gradients + optimizer)
+        is_mapped = self._sharded or self.sharding.shard_degree > 1
         parts = {
             "runtime": RUNTIME_BYTES[self.hardware.device.type],
             "weights": round(weights) + self._packed_bytes + gathered + self._feature_cache_bytes,
             "gradients": round(gradients) + reducing,
             "optimizer": round(optimizer),
-            "activations": int(slack * self._activation_bytes(work)),
+            "activations": max(int(slack * self._activation_bytes(work)), exchanging),
             "cache": self._sampling_bytes(work),
-            "loading": loading if self._sharded else self._loading_bytes,
+            "loading": max(0, loading) if is_mapped else self._loading_bytes,
             "host": self._pinned_bytes(work),
         }
         if work.slots and (kept := self._sampler_bytes + self._graph_bytes):
@@ -102,7 +104,14 @@ class MemoryEstimate:
         # Only unsharded weights have a gradient buffer that can be offloaded.
         buffer = 0 if settings.zero_stage else 4 * self.groups[-1].trained
         sizes = {"weights": weights, "optimizer": parts["optimizer"] + buffer}
-        return sum(sizes.get(part, 0) for part in {*settings.offload_while_sampling})
+        return sum(sizes.get(part, 0) for part in {*settings.offloaded})
+
+    @property
+    def passing_bytes(self) -> int:
+        """Return the bytes of `weights` and `gradients` that are free between passes."""
+        return (self._gathered_bytes + self._reducing_bytes) * (
+            not self.sharding.settings.zero_stage
+        )
 
     @property
     def reference_bytes(self) -> int:
@@ -139,7 +148,7 @@ class MemoryEstimate:
         parts = {
             "gradients": int(gradients + reducing + sending),
             "optimizer": int((self.moment_bytes + masters) * fraction * trained),
-            "loading": self._host_bytes,
+            "loading": self._mapped_bytes,
         }
         if settings.stage < 3:
             return parts
@@ -161,13 +170,42 @@ class MemoryEstimate:
 
     @property
     def _reducing_bytes(self) -> int:
-        """Return the bytes of the unsharded gradients that are on their way to the other ranks."""
-        reduced, total = DTYPE_BYTES[self.sharding.settings.reduce_dtype], 0
+        """Return the bytes of the unsharded gradients that are held beside the activations."""
+        shape, layers, kept = self.shape, 0, 0
         for group in self._sharded:
-            outer = 0 if self.shape.adapter else group.outer
-            total += (outer + (group.trained - outer) // group.layers) * (self._itemsize + reduced)
-            total += group.trained * reduced * (group.gathering == "update")
-        return total
+            outer = 0 if shape.adapter else group.outer
+            layers += self._reduction_bytes((group.trained - outer) // group.layers, group)
+            kept += group.trained * self._reduced_itemsize * (group.gathering == "update")
+        has_head = not shape.adapter and any(group.outer for group in self._sharded)
+        head = shape.head * shape.width * has_head
+        # The head's gradient is summed over chunks, and then waits for the embeddings'.
+        return kept + head * self._itemsize + max(4 * head, layers)
+
+    @property
+    def _exchange_bytes(self) -> int:
+        """Return the most that gathering or reducing the embeddings and the head takes."""
+        whole, sizes = self.groups[-1], [0]
+        if self.sharding.settings.zero_stage:
+            return 0
+        for group in self._sharded:
+            # They arrive in one buffer, from which they are copied.
+            sizes.append(int(group.outer * self._itemsize * (2 + 1 / group.shards.size)))
+            sizes.append(self._reduction_bytes(group.outer * (not self.shape.adapter), group))
+        if not self.shape.adapter and (self._sharded or whole.shards.size > 1):
+            # Saving gathers one tensor at a time in the same way, and so does a sharded optimizer.
+            stack = self.shape.expert_matrix * self.shape.expert_count
+            sizes.append(2 * self.hardware.master_dtype.itemsize * max(self.shape.largest, stack))
+        return max(sizes)
+
+    def _reduction_bytes(self, count: int, group: WeightGroup) -> int:
+        """Gradients are copied into one buffer. gloo reduces a further copy of that."""
+        reduced, ranks = self._reduced_itemsize, group.shards.size
+        result = reduced / ranks + reduced * (ranks > 1 and not self._on_cuda)
+        return int(count * (reduced + max(self._itemsize, result)))
+
+    @property
+    def _reduced_itemsize(self) -> int:
+        return DTYPE_BYTES[self.sharding.settings.reduce_dtype]
 
     @property
     def _sampler_bytes(self) -> int:
@@ -177,11 +215,12 @@ class MemoryEstimate:
         return (sum(group.count for group in self._sharded) + split - held) * self._itemsize
 
     @property
-    def _host_bytes(self) -> int:
-        """A CPU also holds the mapped file as it loads, and rank 0 all weights as it saves."""
-        shape, is_host = self.shape, self.hardware.device.type == "cpu"
-        saved = shape.trainable * (4 if self.hardware.has_master_weights else self._itemsize)
-        return max(shape.parameters * shape.stored_bytes, saved) * is_host
+    def _mapped_bytes(self) -> int:
+        """A CPU holds the mapped files while it shards. Experts are read one stack at a time."""
+        shape = self.shape
+        stacks = 2 * shape.expert_matrix * shape.expert_count
+        stored = (shape.parameters - shape.experts + stacks) * shape.stored_bytes
+        return 0 if self._on_cuda else stored + 4 * shape.outer * (not shape.adapter)
 
     @property
     def _packed_params(self) -> int:

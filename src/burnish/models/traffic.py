@@ -25,7 +25,7 @@ class Passes:
     micro_batches: int  # Likewise.
     updates: int = 1
     checkpointing: bool = False
-    scorings: int = 0  # So many forward passes over the same tokens have no backward pass.
+    scorings: float = 0  # So many forward passes over the same tokens have no backward pass.
     gathers: int = 0  # The trained weights are gathered for a sampler so many times.
 
 
