@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.models.dropout import FEED_FORWARD, named_child
+from burnish.models.moe.parallel import expert_group
 from burnish.models.moe.routing import TILE_START
 
 FEED_FORWARD_TILE = {"cpu": 512, "mps": 1024, "cuda": 4096}
@@ -32,7 +33,11 @@ def _has_one_argument(block: nn.Module) -> bool:
 
 def tile_feed_forward(text_model: nn.Module, tile_tokens: int) -> None:
     for block in tileable_blocks(text_model):
-        block.forward = partial(_tiled, block.forward, tile_tokens)
+        # Ranks differ in their numbers of tiles, so split experts tile the tokens they receive.
+        if group := next(filter(None, map(expert_group, block.modules())), None):
+            group.tile_tokens = tile_tokens
+        else:
+            block.forward = partial(_tiled, block.forward, tile_tokens)
 
 
 def _tiled(forward: Callable[[Tensor], Any], tile_tokens: int, hidden: Tensor) -> Any:

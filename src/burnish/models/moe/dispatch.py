@@ -1,4 +1,4 @@
-"""Run frozen experts one at a time, on their own tokens, with any adapter kept in low rank.
+"""Run frozen or split experts one at a time, on their own tokens, with any adapter in low rank.
 
 PEFT would add the adapter's full update to every expert's weight on every call.
 """
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.models.matmul import Matmul
@@ -17,12 +18,14 @@ from burnish.models.moe.expert_weights import (
     DenseWeights,
     ExpertWeights,
     activate,
+    held_part,
     is_experts,
     normalize,
     projection_names,
 )
 from burnish.models.moe.layouts import Layout, Project, layout_of
 from burnish.models.moe.packed import Nf4Weights, PackedWeights
+from burnish.models.moe.parallel import ExpertGroup, expert_group
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,16 @@ class ExpertProjection:
 
     @property
     def bias(self) -> Tensor | None:
-        return getattr(self.experts, f"{self.name}_bias", None)
+        bias = getattr(self.experts, f"{self.name}_bias", None)
+        return None if bias is None else held_part(self.experts, bias)
+
+    @property
+    def trained_stack(self) -> Tensor | None:
+        """Return the matrices, as [experts, outputs, inputs], unless they are frozen."""
+        matrices = self.matrices
+        if isinstance(matrices, DenseWeights) and matrices.parameter.requires_grad:
+            return matrices.stack(matrices.parameter.dtype)
+        return None
 
     def factor_views(self) -> tuple[Tensor, Tensor, float] | None:
         """Return each expert's A, as [rank, inputs], its B, as [outputs, rank], and the scale."""
@@ -46,7 +58,11 @@ class ExpertProjection:
         # PEFT orders A's rows by expert first, but B's columns by rank first.
         down, up = down.view(count, -1, down.shape[1]), up.view(len(up), -1, count).permute(2, 0, 1)
         down, up = (up.mT, down.mT) if self.is_flipped else (down, up)
-        return down, up, self.adapter.scaling[name]
+        return (
+            held_part(self.experts, down),
+            held_part(self.experts, up),
+            self.adapter.scaling[name],
+        )
 
     def factors(self) -> tuple[Tensor, Tensor] | None:
         """Return each expert's A and its scaled B, both contiguous."""
@@ -56,11 +72,15 @@ class ExpertProjection:
         return down.contiguous(), up.contiguous() * scaling
 
     def bind(self, matmul: Matmul) -> Project:
+        trained = () if (stack := self.trained_stack) is None else stack.unbind()
         factors = [stack.unbind() for stack in self.factors() or ()]
         biases = None if self.bias is None else self.bias.unbind()
 
         def project(expert: int, x: Tensor) -> Tensor:
-            y = _FrozenMatmul.apply(x, self.matrices, expert, matmul)
+            if trained:
+                y = F.linear(x, trained[expert])
+            else:
+                y = _FrozenMatmul.apply(x, self.matrices, expert, matmul)
             if factors:
                 y = torch.addmm(y, x @ factors[0][expert].T, factors[1][expert].T)
             return y if biases is None else y + biases[expert]
@@ -100,6 +120,21 @@ def patch_experts(model: nn.Module, matmul: Matmul) -> None:
             module.forward = partial(_forward_in_layout, experts, layout, adapters, matmul)
 
 
+def stacked_experts(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+    """Yield each layer's experts, after the module that the layer calls, which may wrap them."""
+    for path, module in model.named_modules():
+        experts, _ = _unwrap(module)
+        if is_experts(experts) and not path.endswith(".base_layer"):
+            yield module, experts
+
+
+def patch_split_experts(module: nn.Module, group: ExpertGroup, matmul: Matmul) -> None:
+    """Make experts, whose weights are now only those that this rank holds, run over the group."""
+    experts, projections = unwrap_experts(module)
+    experts.expert_group = group
+    module.forward = partial(_forward, experts, [*projections.values()], matmul)
+
+
 def unpack_nf4_experts(model: nn.Module) -> None:
     """Make their weights parameters in fp32 again, which an adapter can be merged into."""
     for path, experts, projections in list(frozen_experts(model)):
@@ -135,16 +170,22 @@ def _forward(
     topk_ids: Tensor,
     topk_weights: Tensor,
 ) -> Tensor:
-    up, down = (projection.bind(matmul) for projection in projections)
+    run = partial(_run, experts, projections, matmul)
+    if group := expert_group(experts):
+        return group.forward(run, hidden, topk_ids, topk_weights)
     ids, order = topk_ids.flatten().sort(stable=True)
-    routed = hidden.index_select(0, order // topk_ids.shape[1])
-    groups = enumerate(routed.split(ids.bincount().tolist()))
-    outputs = torch.cat(
-        [down(e, activate(experts, up(e, rows))) for e, rows in groups if len(rows)]
-    )
-    outputs = normalize(experts, outputs, ids)
+    outputs = run(hidden.index_select(0, order // topk_ids.shape[1]), ids)
     by_token = outputs.index_select(0, order.argsort()).view(*topk_ids.shape, -1)
     return (by_token * topk_weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _run(
+    experts: Any, projections: list[ExpertProjection], matmul: Matmul, routed: Tensor, ids: Tensor
+) -> Tensor:
+    up, down = (projection.bind(matmul) for projection in projections)
+    groups = enumerate(routed.split(ids.bincount().tolist()))
+    outputs = [down(e, activate(experts, up(e, rows))) for e, rows in groups if len(rows)]
+    return normalize(experts, torch.cat(outputs), ids)
 
 
 def _forward_in_layout(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.models.moe.packed import PackedWeights
+from burnish.models.moe.parallel import expert_group
 
 STORAGE_SUFFIX = "_held"
 """An experts module has `gate_up_proj_held` and so on where its weights are not parameters."""
@@ -26,8 +27,16 @@ def activate(experts: Any, up: Tensor) -> Tensor:
 
 
 def normalize(experts: Any, down: Tensor, ids: Tensor) -> Tensor:
-    """Apply any norm that follows each expert. `ids` has each row's expert."""
-    return experts._apply_post_expert_norm(down, ids) if experts.has_post_expert_norm else down
+    """Apply any norm that follows each expert. `ids` has each row's expert among those held."""
+    if not experts.has_post_expert_norm:
+        return down
+    group = expert_group(experts)
+    return experts._apply_post_expert_norm(down, ids + group.held.start if group else ids)
+
+
+def held_part(experts: nn.Module, stack: Tensor) -> Tensor:
+    """Given something for each of a layer's experts, return that of the ones this rank holds."""
+    return stack[group.held] if (group := expert_group(experts)) else stack
 
 
 class DenseWeights:
@@ -44,7 +53,9 @@ class DenseWeights:
         return self.stack(dtype)[expert]
 
     def stack(self, dtype: torch.dtype) -> Tensor:
-        return self.parameter.mT if self._is_transposed else self.parameter
+        parameter: Any = self.parameter
+        held = parameter.to_local() if expert_group(self._experts) else parameter
+        return held.mT if self._is_transposed else held
 
 
 ExpertWeights = PackedWeights | DenseWeights

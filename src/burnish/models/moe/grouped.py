@@ -20,6 +20,7 @@ from burnish.models.hardware import Hardware
 from burnish.models.moe.dispatch import ExpertProjection, unwrap_experts
 from burnish.models.moe.expert_weights import DenseWeights, activate, normalize
 from burnish.models.moe.packed import Mxfp4Weights, Nf4Weights, PackedWeights
+from burnish.models.moe.parallel import expert_group
 
 _ALIGNMENT = 8  # The kernel needs rows of whole 16 bytes.
 _STEP_TOKENS = 512  # A pass with no more tokens than this is bound by reading the weights.
@@ -68,15 +69,30 @@ class GroupedExperts:
         topk_ids: Tensor,
         topk_weights: Tensor,
     ) -> Tensor:
+        run = partial(self._run, experts, gate_up, down)
+        if group := expert_group(experts):
+            return group.forward(partial(run, group.count, False), hidden, topk_ids, topk_weights)
         ids, order = topk_ids.flatten().sort(stable=True)
         is_step = len(hidden) <= _STEP_TOKENS and self._has_step_kernel
-        groups = _Groups(ids, experts.num_experts, self._has_kernel, is_step)
         inverse = order.argsort()
         routed = _Reorder.apply(hidden, order // topk_ids.shape[1], inverse.view(topk_ids.shape))
-        (gated,) = self._gate([_project(gate_up, groups, routed)], experts=experts)
-        outputs = normalize(experts, _project(down, groups, gated), ids)
+        outputs = run(experts.num_experts, is_step, routed, ids)
         by_token = _Reorder.apply(outputs, inverse, order[:, None])
         return self._mix([by_token.unflatten(0, topk_ids.shape), topk_weights.contiguous()])[0]
+
+    def _run(
+        self,
+        experts: Any,
+        gate_up: ExpertProjection,
+        down: ExpertProjection,
+        count: int,
+        is_step: bool,
+        routed: Tensor,
+        ids: Tensor,
+    ) -> Tensor:
+        groups = _Groups(ids, count, self._has_kernel, is_step)
+        (gated,) = self._gate([_project(gate_up, groups, routed)], experts=experts)
+        return normalize(experts, _project(down, groups, gated), ids)
 
 
 def _stays_on_device(device: torch.device, dtype: torch.dtype) -> bool:
@@ -136,11 +152,10 @@ class _Groups:
 
 
 def _project(projection: ExpertProjection, groups: _Groups, x: Tensor) -> Tensor:
-    matrices = projection.matrices
-    if isinstance(matrices, DenseWeights) and matrices.parameter.requires_grad:
-        y = groups.linear(x, matrices.stack(x.dtype))
+    if (trained := projection.trained_stack) is not None:
+        y = groups.linear(x, trained)
     else:
-        y = _FrozenLinear.apply(x, matrices, groups)
+        y = _FrozenLinear.apply(x, projection.matrices, groups)
     if groups.is_decoding and (views := projection.factor_views()):
         down, up, scaling = views  # They are read in place, and not copied for each token.
         y.add_(groups.step_product(groups.step_product(x, down), up), alpha=scaling)

@@ -47,6 +47,11 @@ class PackedWeights(nn.Module):
     def values(self) -> Tensor:
         return _values(self.VALUES, self.blocks.device)
 
+    def keep(self, experts: slice) -> None:
+        """Drop all but these experts."""
+        for buffer in self.buffers():
+            buffer.data = buffer[experts].clone()
+
     def matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
         if not self._has_kernel(dtype):
             return _decode(self.blocks[expert], self.scales[expert], self._pairs(dtype), dtype)
