@@ -38,7 +38,8 @@ AS_ON_A_GPU = [
     *(("zero3", case) for case in ("dpo", "grpo", "experts")),
 ]
 RIDES = {
-    "fsdp": ("fp32", {}),
+    "fsdp": ("fp32", {"shard": "full"}),
+    "optimizer": ("bf16", {"shard": "optimizer"}),
     **{
         f"zero{stage}-{precision}": (precision, {"strategy": "deepspeed", "stage": stage})
         for stage in (1, 2, 3)
@@ -49,8 +50,8 @@ RIDES = {
     "zero3-secondary": ("fp32", {"strategy": "deepspeed", "stage": 3, "secondary_size": 2}),
 }
 SHARDINGS = {
-    "fsdp": {},
-    "fsdp-offloaded": {"cpu_offload": True},
+    "fsdp": {"shard": "full"},
+    "fsdp-offloaded": {"shard": "full", "cpu_offload": True},
     **{f"zero{stage}": {"strategy": "deepspeed", "stage": stage} for stage in (2, 3)},
 }
 
@@ -72,10 +73,10 @@ def two_ranks(folder):
         output = f"{first}-{then}-{case}"
         recipes += [under(first, case, output, "train.steps=1")]
         recipes += [under(then, case, output)] if then != "one" else []
-    recipes += [recipe_of("ppo", "resumed", "train.steps=1")]
+    recipes += [under("full", "ppo", "resumed", "train.steps=1")]
     burnish.train(recipe_of("ppo", "from-one", "train.steps=1"))
-    recipes += [recipe_of("ppo", output) for output in ("resumed", "from-one")]
-    recipes += [recipe_of("ppo", "to-one", "train.steps=1")]
+    recipes += [under("full", "ppo", output) for output in ("resumed", "from-one")]
+    recipes += [under("full", "ppo", "to-one", "train.steps=1")]
     rides = [partial(failed_updates.ride, f"ride-{name}", *ride) for name, ride in RIDES.items()]
     rides += [partial(exact_routers.train, f"exact-{n}", layout) for n, layout in SHARDINGS.items()]
     rehearsed = [under(strategy, case, f"gpu-{strategy}-{case}") for strategy, case in AS_ON_A_GPU]
@@ -151,7 +152,10 @@ def test_frozen_weights_that_transformers_keeps_in_fp32_are_not_rounded(two_rank
 
 
 def test_four_ranks_combine_sharding_and_ulysses(folder):
-    layouts = {"sharded": "{sequence: 2", "hybrid": "{sequence: 2, shard: hybrid, group: 2"}
+    layouts = {
+        "sharded": "{sequence: 2, shard: full",
+        "hybrid": "{sequence: 2, shard: hybrid, group: 2",
+    }
     runs = [
         (f"{name}-{case}", case, layout)
         for name, layout in layouts.items()

@@ -81,11 +81,14 @@ UNEVEN = ["sft", "one-row", "no-passes", "images", "tiled"]
 ZERO3 = ["dpo", "grpo", "ppo", "experts", "recurrent", "unpacked", "bf16", "bf16-pure", "fp16"]
 ZERO, PARKING = "strategy: deepspeed, stage", "offload_while_sampling: [reference, optimizer"
 STRATEGIES = {
-    "full": ("{}", [case for case in CASES if case != "odd-heads"]),
+    "full": ("{shard: full}", [case for case in CASES if case != "odd-heads"]),
     "gradients": ("{shard: gradients, cpu_offload: true}", ["sft", "grpo"]),
-    "half": ("{reduce_dtype: bf16}", ["bf16"]),
+    "half": ("{shard: full, reduce_dtype: bf16}", ["bf16"]),
     "none": ("{shard: none}", ["sft", "dpo", "ppo", "images", "bf16"]),
-    "ulysses": ("{sequence: 2}", ["sft", "one-row", "dpo", "ppo", "odd-heads", "experts"]),
+    "ulysses": (
+        "{shard: full, sequence: 2}",
+        ["sft", "one-row", "dpo", "ppo", "odd-heads", "experts"],
+    ),
     "ulysses-whole": ("{sequence: 2, shard: none}", ["grpo", "replay"]),
     "zero1": (f"{{{ZERO}: 1}}", [*UNEVEN, "dpo", "grpo", "bf16", "packed"]),
     "zero2": (f"{{{ZERO}: 2}}", [*UNEVEN, "ppo", "fp16", "bf16-pure", "experts", "nf4"]),
@@ -97,7 +100,7 @@ STRATEGIES = {
         ["sft", "grpo"],
     ),
     "zero2-half": (f"{{{ZERO}: 2, accumulate_dtype: bf16, reduce_dtype: bf16}}", ["bf16"]),
-    "full-parked": (f"{{{PARKING}, weights]}}", ["ppo"]),
+    "full-parked": (f"{{shard: full, {PARKING}, weights]}}", ["ppo"]),
     "zero2-parked": (f"{{{ZERO}: 2, {PARKING}]}}", ["ppo"]),
     "zero3-parked": (f"{{{ZERO}: 3, {PARKING}, weights]}}", ["ppo"]),
 }

@@ -37,7 +37,7 @@ def train_all(recipes, processes, others=(), forked=False, device="cpu"):
         return
     ranks = [Forked(start, env=env) for env in environments(processes)]
     errors = [rank.communicate(timeout=1800)[1] for rank in ranks]
-    assert not any(rank.returncode for rank in ranks), errors
+    assert not any(rank.returncode for rank in ranks), "\n".join(errors)
 
 
 def environments(processes):
@@ -86,7 +86,12 @@ def _reuse_groups(cluster):
         if factory != ParallelDims.of:
             return create(factory, *arguments)
         settings, _, device = arguments
-        shape = settings.shard_degree(cluster.place.per_node), settings.sequence, device
+        shape = (
+            settings.shard_degree(cluster.place.per_node),
+            settings.sequence,
+            settings.expert,
+            device,
+        )
         if shape not in grids:
             grids[shape] = create(factory, *arguments)
         return create(partial(replace, settings=settings), grids[shape])

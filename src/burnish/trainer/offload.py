@@ -21,6 +21,7 @@ class Offloader:
     def __init__(self, parts: Sequence[OffloadTarget] = ()) -> None:
         self.parts = parts
         self._owners: list[tuple[Callable[[], Offloadable], torch.device]] = []
+        self._kept: set[int] = set()
         self._offloaded: dict[OffloadTarget, list[tuple[UntypedStorage, Tensor]]] = {
             part: [] for part in parts
         }
@@ -28,6 +29,10 @@ class Offloader:
     def track(self, tensors: Callable[[], Offloadable], device: torch.device) -> None:
         if self.parts:
             self._owners.append((tensors, device))
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        """Leave these on the device from now on, since the sampler reads them."""
+        self._kept |= {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
     def offload(self) -> None:
         for tensors, device in self._owners:
@@ -46,7 +51,7 @@ class Offloader:
 
     def _move(self, storage: UntypedStorage, part: OffloadTarget) -> None:
         # Tensors may share a storage. One that is mapped from a file is the host's already.
-        if storage.nbytes() and storage.resizable():
+        if storage.nbytes() and storage.resizable() and storage.data_ptr() not in self._kept:
             pinned = storage.device.type == "cuda"
             copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=pinned)
             copy.untyped_storage().copy_(storage)

@@ -1,5 +1,6 @@
 """The local engine on every rank, each with a part of the prompts."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,21 @@ from itertools import count
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
-from burnish.models.load import load_inference_copy
-from burnish.models.runtime import without_progress_bars
+from burnish.models import Policy
+from burnish.models.load import prepare_policy
 from burnish.sampling import Job, LocalEngine, Request, SamplingParams, Session
 from burnish.sampling.protocol import continued_prompt
 from burnish.sampling.session import Groups
+from burnish.trainer.optimizer import to_local
+from burnish.trainer.parallel.checks import check_local_sampling
 from burnish.trainer.parallel.ddp import DdpWorker
+from burnish.trainer.parallel.unsharded import modules_for_sampling
 from burnish.trainer.worker import Worker
 from burnish.utils.errors import BurnishError
+
+log = logging.getLogger(__name__)
 
 # Ranks take episodes' new turns only between calls, each of which prepares the weights again.
 _SECONDS_PER_CALL = 0.5
@@ -49,6 +56,7 @@ class _SplitJob:
 class DataParallelSampler(Session):
     def __init__(self, worker: Worker, slots: int, prefill_tokens: int) -> None:
         assert isinstance(worker, DdpWorker)
+        check_local_sampling(worker.config.parallel, worker.config.model)
         super().__init__()
         self._worker, self._slots, self._size = worker, slots, worker.cluster.place.size
         self._ranks: dict[tuple[int, ...], int] = {}
@@ -64,7 +72,7 @@ class DataParallelSampler(Session):
     def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator[Session]:
         if not keep_cache:
             self.clear()
-        if self._worker.config.parallel.shards_params:
+        if self._worker.engines[self._slots].policy is not self._worker.policy:
             self._worker.on_every_rank(_update_weights, self._slots)
         self._weight_version = weight_version
         yield self
@@ -120,20 +128,42 @@ class DataParallelSampler(Session):
 
 
 def _add_engine(worker: DdpWorker, slots: int, prefill_tokens: int) -> None:
-    """Sampling runs no collectives, so if weights are sharded each rank has one whole copy."""
-    config, policy = worker.config, worker.policy
+    """Sampling runs no collectives, so each rank has one whole copy of what is sharded."""
+    policy = worker.policy
     if other := next(iter(worker.engines.values()), None):
         policy = other.policy
-    elif config.parallel.shards_params:
-        with without_progress_bars():
-            policy = load_inference_copy(config.model, config.hardware, config.longest, config.seed)
+    elif any(map(_is_sharded, policy.parameters())):
+        policy = _gather_copy(worker)
     worker.engines.setdefault(slots, LocalEngine(policy, slots, prefill_tokens))
 
 
 @torch.no_grad()
+def _gather_copy(worker: DdpWorker) -> Policy:
+    """Return a policy on the trainer's own unsharded weights, and on copies of the others."""
+    copy, read = modules_for_sampling(worker.policy), worker.weight_reader()
+    sharded = {name: p for name, p in worker.policy.named_parameters() if _is_sharded(p)}
+    if worker.cluster.place.rank == 0 and not all(p.requires_grad for p in sharded.values()):
+        log.warning(
+            "The frozen weights are sharded, so the sampler holds a whole copy of them as well. "
+            'With parallel={"shard": "optimizer"}, each process holds them only once.'
+        )
+    for name in sharded:
+        copy.get_parameter(name).data = read(name).clone()
+    prepare_policy(copy.to(worker.config.hardware.device), worker.config.longest)
+    worker._offloader.keep([*copy.parameters(), *copy.buffers()])
+    return copy
+
+
+@torch.no_grad()
 def _update_weights(worker: DdpWorker, slots: int) -> None:
-    for name, weight in worker.full_weights():
-        worker.engines[slots].policy.get_parameter(name).copy_(weight)
+    copy, read = worker.engines[slots].policy, worker.weight_reader()
+    for name, parameter in worker.optimizer.parameters.items():
+        if (target := copy.get_parameter(name)) is not parameter:
+            target.copy_(read(name))
+
+
+def _is_sharded(parameter: Tensor) -> bool:
+    return to_local(parameter) is not parameter
 
 
 def _sample(

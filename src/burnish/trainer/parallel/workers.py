@@ -17,7 +17,11 @@ def build_worker(
             from burnish.trainer.parallel.zero import ZeroWorker
 
             return ZeroWorker(config, offloader, cluster, dims)
-        if dims.shard_degree > 1:
+        if config.parallel.shard == "optimizer":
+            from burnish.trainer.parallel.optimizer_sharding import OptimizerShardedWorker
+
+            return OptimizerShardedWorker(config, offloader, cluster, dims)
+        if dims.shard_degree > 1 or dims.experts:
             from burnish.trainer.parallel.fsdp import FsdpWorker
 
             return FsdpWorker(config, offloader, cluster, dims)
