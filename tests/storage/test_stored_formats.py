@@ -3,6 +3,9 @@
 import shutil
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 
 import burnish
 from burnish.models import open_trained
@@ -29,6 +32,25 @@ def test_a_sharded_ppo_run_resumes_with_its_critic_and_its_pending_rollout():
     assert metrics[:2] == before[:2]
     for key in ("grad_norm", "critic_grad_norm", "kl_coef", "stale_updates"):
         assert metrics[3][key] == pytest.approx(before[3][key], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_of_format_2_loads():
+    """Two ranks wrote it in bf16, under ZeRO, which cut a weight in the middle of a row."""
+    checkpoint, trainer = (
+        FIXTURES_DIR / "format-2/step-2",
+        burnish.Trainer("base", precision="bf16"),
+    )
+    trainer.load_state(checkpoint)
+    optimizer = trainer.worker.optimizer
+    moments = {key: torch.empty_like(moment) for key, moment in optimizer.moments.items()}
+    dcp.load(moments, storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint)))
+    masters = {
+        f"model.{k}": v for k, v in load_file(checkpoint / "masters/model.safetensors").items()
+    }
+    torch.testing.assert_close(optimizer.moments, moments, rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.masters, masters, rtol=0, atol=0)
+    assert trainer.weight_version == 2
 
 
 def test_an_exported_adapter_opens_with_its_base_and_prompting():
