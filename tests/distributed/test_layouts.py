@@ -56,6 +56,7 @@ SAMPLERS = {
     "none": ("llama", {"shard": "none"}, LORA, False),
     "optimizer": ("llama", {"shard": "optimizer"}, LORA, False),
     "full": ("llama", {"shard": "full"}, LORA, True),
+    "zero3": ("llama", {"strategy": "deepspeed", "stage": 3}, LORA, True),
     "late": ("llama", {"shard": "full"}, LORA, False),
     "packed-none": ("mxfp4", {"shard": "none"}, LORA, False),
     "packed-full": ("mxfp4", {"shard": "full"}, LORA, True),
@@ -181,6 +182,7 @@ def test_the_sampler_follows_the_trainer(two_ranks, name):
     [
         ("optimizer", "none", 1),
         ("full", "none", 1.5),
+        ("zero3", "none", 1.5),
         ("packed-full", "packed-none", 1.5),
     ],
 )

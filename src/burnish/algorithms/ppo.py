@@ -121,7 +121,13 @@ class Ppo(PolicyGradient[PpoConfig]):
         super().load(context)
         folder = context.checkpoint.path / CRITIC_FOLDER if context.checkpoint else None
         model = self.trained_models["critic"]
-        config = replace(context.config, model=model, checkpoint=folder, keep_reference=False)
+        config = replace(
+            context.config,
+            model=model,
+            checkpoint=folder,
+            keep_reference=False,
+            samples_locally=False,
+        )
         self.critic = Trainer.from_config(config, context.cluster, beside=self.trainer)
         if context.checkpoint and folder:
             self.critic.load_optimizer(folder, context.checkpoint.state["critic"])

@@ -32,7 +32,9 @@ class ZeroWorker(DdpWorker):
     ) -> None:
         os.environ["LOCAL_RANK"] = str(cluster.place.local_rank)  # For DeepSpeed. Slurm sets none.
         self._stage, self._is_mid_update = config.parallel.stage, False
-        load = partial(load_for_zero, settings=config.parallel)
+        load = partial(
+            load_for_zero, settings=config.parallel, samples_locally=config.samples_locally
+        )
         super().__init__(config, offloader, cluster, dims, load)
         head = self.policy.hf_model.get_output_embeddings()
         self._trains_head = head is not None and any(p.requires_grad for p in head.parameters())

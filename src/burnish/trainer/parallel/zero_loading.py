@@ -13,15 +13,24 @@ from burnish.models.dropout import add_dropout
 from burnish.models.load import prepare_policy
 from burnish.models.vision.tower import tower_parameters
 from burnish.trainer.parallel.checks import refuse_separate_experts
-from burnish.trainer.parallel.unsharded import load_unsharded
+from burnish.trainer.parallel.unsharded import (
+    frozen_weights,
+    load_unsharded,
+)
 from burnish.trainer.parallel.zero_engine import Unit, import_deepspeed, partition
 
 
 def load_for_zero(
-    source: ModelSpec, hardware: Hardware, longest: int, seed: int, settings: ParallelConfig
+    source: ModelSpec,
+    hardware: Hardware,
+    longest: int,
+    seed: int,
+    settings: ParallelConfig,
+    samples_locally: bool,
 ) -> tuple[Policy, dict[str, Tensor]]:
     """Load as `load_policy` does, but leave the masters that ZeRO will shard unconverted."""
-    policy, whole, masters = load_unsharded(source, hardware, seed)
+    stays_whole = frozen_weights if samples_locally else None
+    policy, whole, masters = load_unsharded(source, hardware, seed, stays_whole)
     refuse_separate_experts(policy)
     for name, parameter in policy.named_parameters():
         if hardware.has_master_weights and parameter.requires_grad:
