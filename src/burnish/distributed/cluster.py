@@ -4,7 +4,7 @@ import gc
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import count
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from burnish.distributed import votes
 from burnish.distributed.attempts import Attempt
 from burnish.distributed.heartbeat import Heartbeat
 from burnish.distributed.rank_info import RankInfo
@@ -88,8 +89,22 @@ class Cluster:
     def gather(self, value: T) -> list[T]:
         """Inside a call, return every rank's value on every rank."""
         values: list[Any] = [None] * self.place.size
+        votes.vote(self._control)
         dist.all_gather_object(values, value, self._control)
         return values
+
+    def sharing_out_of_memory(
+        self, groups: Iterable[dist.ProcessGroup]
+    ) -> AbstractContextManager[None]:
+        """Inside a call, have all ranks leave a block together if one runs out of memory in it."""
+        return votes.sharing_out_of_memory([self._control, *groups])
+
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """Enter a block only if no rank has run out of memory. Running out in it ends the job."""
+        votes.vote(self._control)
+        with self._aborting_on_error():
+            yield
 
     def check_interrupt(self) -> None:
         """Inside a call, stop all ranks at the same place. Rank 0 hears of any rank's signal."""
