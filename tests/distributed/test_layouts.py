@@ -58,6 +58,7 @@ SAMPLERS = {
     "full": ("llama", {"shard": "full"}, LORA, True),
     "zero3": ("llama", {"strategy": "deepspeed", "stage": 3}, LORA, True),
     "late": ("llama", {"shard": "full"}, LORA, False),
+    "late-zero3": ("llama", {"strategy": "deepspeed", "stage": 3}, LORA, False),
     "packed-none": ("mxfp4", {"shard": "none"}, LORA, False),
     "packed-full": ("mxfp4", {"shard": "full"}, LORA, True),
     "split": ("llama", {"shard": "none", "expert": 2}, {}, True),
@@ -183,6 +184,8 @@ def test_the_sampler_follows_the_trainer(two_ranks, name):
         ("optimizer", "none", 1),
         ("full", "none", 1.5),
         ("zero3", "none", 1.5),
+        ("late", "none", 1.5),
+        ("late-zero3", "none", 1.5),
         ("packed-full", "packed-none", 1.5),
     ],
 )

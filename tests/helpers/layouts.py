@@ -61,11 +61,14 @@ def save_traffic(output, model, layout, options, cluster):
 
 def save_storages(output, model, layout, options, samples_locally, cluster):
     """Write the bytes of weights that rank 0 holds with a sampler, and what that samples."""
-    with trainer_for(model, layout, cluster, **options) as first:
-        config = first.config
-    config = replace(config, samples_locally=samples_locally)
+    trainer = trainer_for(model, layout, cluster, **options)
+    if samples_locally:  # As a run builds it.
+        trainer.close()
+        trainer = burnish.Trainer.from_config(
+            replace(trainer.config, samples_locally=True), cluster
+        )
     try:
-        with burnish.Trainer.from_config(config, cluster) as trainer:
+        with trainer:
             sampler = trainer.sampler()
             trainer.forward_backward(EPISODES)
             trainer.optim_step(lr=0.1)

@@ -1,6 +1,5 @@
 """The local engine on every rank, each with a part of the prompts."""
 
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -9,22 +8,14 @@ from dataclasses import dataclass
 from itertools import count
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
-
-from burnish.models import Policy
-from burnish.models.load import prepare_policy
 from burnish.sampling import Job, LocalEngine, Request, SamplingParams, Session
 from burnish.sampling.protocol import continued_prompt
 from burnish.sampling.session import Groups
-from burnish.trainer.optimizer import to_local
 from burnish.trainer.parallel.checks import check_local_sampling
 from burnish.trainer.parallel.ddp import DdpWorker
-from burnish.trainer.parallel.unsharded import modules_for_sampling
+from burnish.trainer.parallel.sampling_copy import policy_for_sampling, update_copy
 from burnish.trainer.worker import Worker
 from burnish.utils.errors import BurnishError
-
-log = logging.getLogger(__name__)
 
 # Ranks take episodes' new turns only between calls, each of which prepares the weights again.
 _SECONDS_PER_CALL = 0.5
@@ -128,42 +119,13 @@ class DataParallelSampler(Session):
 
 
 def _add_engine(worker: DdpWorker, slots: int, prefill_tokens: int) -> None:
-    """Sampling runs no collectives, so each rank has one whole copy of what is sharded."""
-    policy = worker.policy
-    if other := next(iter(worker.engines.values()), None):
-        policy = other.policy
-    elif any(map(_is_sharded, policy.parameters())):
-        policy = _gather_copy(worker)
+    other = next(iter(worker.engines.values()), None)
+    policy = other.policy if other else policy_for_sampling(worker)
     worker.engines.setdefault(slots, LocalEngine(policy, slots, prefill_tokens))
 
 
-@torch.no_grad()
-def _gather_copy(worker: DdpWorker) -> Policy:
-    """Return a policy on the trainer's own unsharded weights, and on copies of the others."""
-    copy, read = modules_for_sampling(worker.policy), worker.weight_reader()
-    sharded = {name: p for name, p in worker.policy.named_parameters() if _is_sharded(p)}
-    if worker.cluster.place.rank == 0 and not all(p.requires_grad for p in sharded.values()):
-        log.warning(
-            "The frozen weights are sharded, so the sampler holds a whole copy of them as well. "
-            'With parallel={"shard": "optimizer"}, each process holds them only once.'
-        )
-    for name in sharded:
-        copy.get_parameter(name).data = read(name).clone()
-    prepare_policy(copy.to(worker.config.hardware.device), worker.config.longest)
-    worker._offloader.keep([*copy.parameters(), *copy.buffers()])
-    return copy
-
-
-@torch.no_grad()
 def _update_weights(worker: DdpWorker, slots: int) -> None:
-    copy, read = worker.engines[slots].policy, worker.weight_reader()
-    for name, parameter in worker.optimizer.parameters.items():
-        if (target := copy.get_parameter(name)) is not parameter:
-            target.copy_(read(name))
-
-
-def _is_sharded(parameter: Tensor) -> bool:
-    return to_local(parameter) is not parameter
+    update_copy(worker, worker.engines[slots].policy)
 
 
 def _sample(
