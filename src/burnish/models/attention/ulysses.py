@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from burnish.distributed.votes import vote
 from burnish.models.attention import AttentionFn, AttentionOptions
 
 
@@ -77,7 +78,9 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slices: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group, slices = group, slices.contiguous()
-        dist.all_to_all_single(received := torch.empty_like(slices), slices, group=group)
+        received = torch.empty_like(slices)
+        vote(group)
+        dist.all_to_all_single(received, slices, group=group)
         return received
 
     @staticmethod

@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from burnish.distributed.votes import vote
+
 RunExperts = Callable[[Tensor, Tensor], Tensor]
 """Given rows that are sorted by expert, and their experts among those held, it returns outputs."""
 
@@ -100,8 +102,9 @@ def _all_to_all(
     rows: Tensor, group: dist.ProcessGroup, sent: list[int], received: list[int]
 ) -> Tensor:
     """Send each rank so many of the rows, in order, and return those that the ranks send here."""
-    incoming = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(incoming, rows.contiguous(), received, sent, group)
+    incoming, rows = rows.new_empty(sum(received), *rows.shape[1:]), rows.contiguous()
+    vote(group)
+    dist.all_to_all_single(incoming, rows, received, sent, group)
     return incoming
 
 

@@ -51,6 +51,13 @@ class ParallelDims:
         """Whether the weights outside the experts are sharded, and not only their state."""
         return self.shard_degree > 1 and self.settings.shard != "optimizer"
 
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        """All of this rank's groups."""
+        meshes = [self.mesh, self.experts] if self.experts else [self.mesh]
+        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+        return [*groups, self.sequence.group] if self.sequence else groups
+
     def first_row(self, rows: int) -> int:
         """Return where this rank's shard of so many rows begins."""
         return min(rows, self.mesh.get_local_rank("shards") * math.ceil(rows / self.shard_degree))

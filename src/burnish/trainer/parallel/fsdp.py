@@ -65,12 +65,18 @@ class FsdpWorker(DdpWorker):
         weight = super()._full_weight(name, master)
         return _gathered(weight) if isinstance(weight, DTensor) else weight
 
+    @property
+    def _survives_failed_pass(self) -> bool:
+        return hasattr(FSDPModule, "reset_iter_state")
+
     def _add_gradient(self, call: LossCall, scale: float) -> ForwardBackwardResult:
         self._passes_left = len(self._rounds(call.episodes))
         root: Any = self.policy
         try:
             return super()._add_gradient(call, scale)
         except BurnishError:
+            for name in self._in_fsdp:  # A gathered weight would keep its part of a gradient.
+                root.get_parameter(name).grad = None
             if hasattr(root, "reset_iter_state"):  # From torch 2.13.
                 root.reset_iter_state()  # It holds sums that the other replicas have yet to get.
             raise

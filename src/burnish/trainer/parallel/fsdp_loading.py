@@ -28,6 +28,7 @@ from burnish.models.moe.packed import PackedWeights
 from burnish.models.moe.parallel import ExpertGroup
 from burnish.trainer.parallel.checks import check_experts
 from burnish.trainer.parallel.dims import DUMMY_EPISODE, ParallelDims
+from burnish.trainer.parallel.fsdp_votes import add_votes
 from burnish.trainer.parallel.unsharded import (
     frozen_weights,
     load_unsharded,
@@ -153,6 +154,7 @@ def _shard(
         offload_policy=CPUOffloadPolicy(on_gpu) if settings.cpu_offload else OffloadPolicy(),
         ignored_params=unsharded,
     )
+    add_votes(sharded, mesh)
     # Losses are sums, so the ranks' gradients are added and not averaged.
     sharded.set_gradient_divide_factor(1.0)
     sharded.set_force_sum_reduction_for_comms(True)
