@@ -35,7 +35,7 @@ pytestmark = pytest.mark.slow
 CHAINS = {
     "full": ("ppo", "shard: full", "shard: full"),
     "zero": ("sft", f"{ZERO}: 2", "shard: none"),
-    "none": ("sft", "shard: none", "shard: gradients"),
+    "none": ("sft", "shard: none", "shard: optimizer"),
     "hybrid": ("sft", "shard: hybrid, group: 2", "shard: full"),
 }
 EXPERTS = ["model.name=qwen3_moe", "precision=bf16", "train.steps=3", "train.keep_steps=[1]"]

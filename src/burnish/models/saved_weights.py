@@ -40,8 +40,9 @@ class SavedWeights:
         for key, tensor in state.items():
             layers[_layer_of(key)][key] = tensor
         self._layers = [*layers.values()]
+        self._dtypes = {key: dtype if t.requires_grad else t.dtype for key, t in state.items()}
         self._stored = [
-            self._convert({key: _on_meta(tensor, dtype) for key, tensor in layer.items()})
+            self._convert({key: _on_meta(t, self._dtypes[key]) for key, t in layer.items()})
             for layer in self._layers
         ]
 
@@ -62,7 +63,7 @@ class SavedWeights:
                 if tensor.requires_grad and not _is_finite(values):
                     raise NonFiniteError("The weights are no longer finite.")
                 if layers is None or index in layers:
-                    kept[key] = values.to(device)
+                    kept[key] = values.to(device, self._dtypes[key])
                 del values
             kept = self._convert(kept)
             while kept:
@@ -150,8 +151,7 @@ def _layer_of(key: str) -> str:
     return layer[0] if (layer := re.match(r".*?\.\d+\.", key)) else ".".join(key.split(".")[:-2])
 
 
-def _on_meta(tensor: Tensor, trained_dtype: torch.dtype) -> Tensor:
-    dtype = trained_dtype if tensor.requires_grad else tensor.dtype
+def _on_meta(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(whole_shape(tensor), dtype=dtype, device="meta")
 
 

@@ -27,8 +27,17 @@ class Checkpointer:
     """
 
     def __init__(
-        self, algorithm: Algorithm[Any], folder: RunDir, step: int, on_saved: Callable[[int], None]
+        self,
+        algorithm: Algorithm[Any],
+        folder: RunDir,
+        step: int,
+        headroom: int,
+        on_saved: Callable[[int], None],
     ) -> None:
+        """`headroom` is what the plan leaves free on a device. On a CPU, copies compete for it."""
+        self._staging_limit = (
+            headroom / 2 if algorithm.run.hardware.device.type == "cpu" else math.inf
+        )
         self._algorithm, self._folder, self._on_saved = algorithm, folder, on_saved
         self.begun_step = self.saved_step = step
         self._pending: Future[None] | None = None
@@ -70,12 +79,11 @@ class Checkpointer:
     def _write(
         self, draft: Path, will_wait: bool
     ) -> tuple[dict[str, Any], dict[Path, Future[Checksums]]]:
-        run, state, parts = self._algorithm.run, self._algorithm.save(draft), {}
-        limit = run.recipe.train.max_memory if run.hardware.device.type == "cpu" else None
-        for index, (key, trainer) in enumerate(self._algorithm.trainers.items()):
+        state, parts, trainers = self._algorithm.save(draft), {}, self._algorithm.trainers
+        for index, (key, trainer) in enumerate(trainers.items()):
             (draft / (place := Path(key if index else ""))).mkdir(exist_ok=True)
             state[key], parts[place] = write_checkpoint(
-                trainer.worker, draft / place, will_wait, limit or math.inf
+                trainer.worker, draft / place, will_wait, self._staging_limit / len(trainers)
             )
         return state, parts
 

@@ -99,6 +99,7 @@ def run(
                     display=display,
                     trackers=trackers,
                     callbacks=callbacks,
+                    headroom=settled.headroom,
                 )
                 loop.run()
 

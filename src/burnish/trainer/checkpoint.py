@@ -25,12 +25,13 @@ Checksums = dict[str, str]
 
 
 def write_checkpoint(
-    worker: Worker, folder: Path, will_wait: bool, memory_limit: float = math.inf
+    worker: Worker, folder: Path, will_wait: bool, staging_limit: float = math.inf
 ) -> tuple[dict[str, Any], Future[Checksums]]:
     """Begin to write the weights, their masters and the moments into an existing folder.
 
     Return the rest of the state, and a future that ends once every rank's files are on disk. They
-    hold the values of this moment, so training may go on. `memory_limit` is a process's, in bytes.
+    hold the values of this moment, so training may go on. A rank stages at most `staging_limit`
+    bytes.
     """
     config, folder = worker.config, folder.resolve()
     ranks = config.parallel.processes
@@ -40,7 +41,7 @@ def write_checkpoint(
         save_masters_config(worker.policy, folder / MASTERS_FOLDER)
         worker.saved_weights(masters=True).write_index(folder / MASTERS_FOLDER, ranks)
     # Several ranks gain from staging in any case, since it lets them all write at the same time.
-    limit = 0 if will_wait and ranks == 1 else memory_limit
+    limit = 0 if will_wait and ranks == 1 else staging_limit
     written = worker.on_every_rank(_stage, folder, limit)
     scale = asdict(worker.scaler) if worker.scaler else None
     name, steps = config.optimizer.name, worker.optimizer.steps
@@ -54,12 +55,12 @@ def load_optimizer(worker: Worker, folder: Path, state: Mapping[str, Any]) -> No
         worker.scaler = GradScaler(**state["loss_scale"])
 
 
-def _stage(worker: Worker, folder: Path, memory_limit: float) -> Future[Checksums]:
+def _stage(worker: Worker, folder: Path, limit: float) -> Future[Checksums]:
     """Copy this rank's part to the host. Whatever there is no room for is written at once."""
     worker.free_kv_caches()  # A loop that resumes from here has none, and must round the same.
     config, rank = worker.config, worker.rank
     hardware, loads = config.hardware, [0] * config.parallel.processes
-    writer = TensorWriter(_staging_room(memory_limit, config.per_node))
+    writer = TensorWriter(int(min(limit, _staging_room(config.per_node))))
     places = {True: folder / MASTERS_FOLDER} if hardware.has_master_weights else {}
     try:
         for masters, place in (places | {False: folder}).items():
@@ -73,10 +74,10 @@ def _stage(worker: Worker, folder: Path, memory_limit: float) -> Future[Checksum
     return run_in_background(lambda: _merge(gather(_write(writer, folder))))
 
 
-def _staging_room(memory_limit: float, per_node: int) -> int:
+def _staging_room(per_node: int) -> float:
     """Return half of what the process has left. It changes when values are written, not which."""
-    limit = min(memory_limit, host_memory_bytes() / per_node) - psutil.Process().memory_info().rss
-    return max(0, int(min(limit, psutil.virtual_memory().available / per_node) / 2))
+    in_container = host_memory_bytes() / per_node - psutil.Process().memory_info().rss
+    return max(0, min(in_container, psutil.virtual_memory().available / per_node) / 2)
 
 
 def _write(writer: TensorWriter, folder: Path) -> Checksums | str:

@@ -21,6 +21,8 @@ class Settled(NamedTuple):
     """The plan's recipe with the choices filled in."""
     choices: dict[str, Any]
     """The settings that were `auto`, by their keys."""
+    headroom: int
+    """The bytes of its device that a process is predicted to leave free."""
 
 
 def settle(plan: Plan, earlier: Mapping[str, Any]) -> Settled:
@@ -39,4 +41,4 @@ def settle(plan: Plan, earlier: Mapping[str, Any]) -> Settled:
     chosen = {key: memory.sizes[key] for key, value in asked_sizes(plan).items() if value == "auto"}
     if added := [text for key, text in SAVINGS.items() if chosen.get(key)]:
         log.info("To fit in %s, %s.", format_gib(memory.limit), ", and ".join(added))
-    return Settled(with_settings(plan.recipe, memory.sizes), chosen)
+    return Settled(with_settings(plan.recipe, memory.sizes), chosen, memory.limit - memory.peak)
