@@ -13,7 +13,7 @@ import torch
 
 import burnish
 from benchmarks import run_burnish
-from benchmarks.gpu_report import inputs, kernel_time
+from benchmarks.gpu_report import inputs, kernel_time, weight_sync
 from benchmarks.measurement import Clock
 from benchmarks.trl_settings import TrlSettings
 from benchmarks.workloads import LEARNING_RATE, SAMPLES, Workload
@@ -97,6 +97,10 @@ def profile(workload: Workload, precision: str) -> Result:
             trainer.optim_step(lr=LEARNING_RATE)
 
         return {"sampling": sampling, "learning": kernel_time.profile(learn, workload.device)}
+
+
+def sync(*arguments: Any) -> Result:
+    return weight_sync.measure(*arguments)
 
 
 def _trainer(workload: Workload, precision: str) -> "burnish.Trainer":

@@ -22,6 +22,7 @@ def render(results: Results) -> str:
         "Steps": _steps(results),
         "Profile": _profile(results),
         "Memory": _memory(results),
+        "Weight sync": _sync(results),
         "Warnings": _warnings(results),
         "Targets": _table(("Work", "Target", "Measured", "Met"), _targets(results)),
     }
@@ -104,6 +105,21 @@ def _memory(results: Results) -> Iterator[str]:
         if "error" not in run
     ]
     return _table(("Work", "Predicted, GiB", "Reserved, GiB", "In tensors, GiB", "Error"), rows)
+
+
+def _sync(results: Results) -> Iterator[str]:
+    def cells(run: Results) -> tuple[str, ...]:
+        if "seconds" in run:
+            return "Passed", *(f"{run[key]:.2g}" for key in ("seconds", "gap", "moved"))
+        return (
+            f"Failed: {run['error']}" if "error" in run else f"Not run: {run['skipped']}",
+            "",
+            "",
+            "",
+        )
+
+    titles = "Route", "Outcome", "A sync, s", "Gap, nats", "An update, nats"
+    return _table(titles, ((route, *cells(run)) for route, run in results.get("sync", {}).items()))
 
 
 def _warnings(results: Results) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -18,6 +18,15 @@ from benchmarks.gpu_report.worker import OUT_OF_TIME, Worker
 # profile comes before TRL, because it uses the kernels that Burnish's runs have compiled.
 SHARES = {"tests": 0.25, "burnish": 0.37, "profile": 0.08, "trl": 0.30}
 WORKLOADS = ("grpo", "decode", "sft", "dpo", "sft-7b", "hybrid")
+STAGES = (*SHARES, "sync")  # The last has time of its own, since each server takes long to start.
+# Each server, route, and whether an adapter is trained.
+ROUTES = (
+    *(("vllm", route, False) for route in ("ipc", "nccl", "disk")),
+    *(("sglang", route, False) for route in ("ipc", "nccl", "disk", "http")),
+    ("vllm", "disk", True),
+    ("sglang", "http", True),
+)
+_SECONDS_PER_ROUTE = 360.0
 _COMPARED = ("grpo", "sft", "dpo", "hybrid")
 _WARMED_UP = ("grpo", "sft", "dpo", "sft-7b")  # One layer stands for all of theirs.
 # No job may take more of its stage's time while others wait, so that one that hangs spares them.
@@ -37,7 +46,8 @@ class Report:
 
     def run(self, stages: Sequence[str], seconds: float) -> None:
         started, end = time.monotonic(), time.monotonic() + seconds
-        unit = seconds / sum(SHARES[stage] for stage in stages)
+        stages = [stage for stage in stages if stage in SHARES]
+        unit = seconds / (sum(SHARES[stage] for stage in stages) or 1)
         deadlines = {
             stage: end - unit * sum(SHARES[later] for later in stages[index + 1 :])
             for index, stage in enumerate(stages)
@@ -53,6 +63,27 @@ class Report:
         finally:
             self._worker.end()
         self._record(self.results, "seconds", round(time.monotonic() - started))
+
+    def sync(self, programs: Mapping[str, str | None], environment: Mapping[str, str]) -> None:
+        """Try each route of the servers that have a program. `environment` shows every GPU."""
+        started, results = time.monotonic(), self.results.setdefault("sync", {})
+        self._worker, size = Worker(self._log, environment), self._size
+        for server, route, lora in ROUTES:
+            key = f"{server}, {'an adapter' if lora else 'all weights'} by {route}"
+            if not programs[server]:
+                self._record(results, key, {"skipped": f"no program; give --{server}"})
+            elif size.device != "cuda" and route in ("ipc", "nccl"):
+                self._record(results, key, {"skipped": "it needs CUDA"})
+            else:
+                engine = {"name": server, "command": programs[server], "sync": route}
+                arguments = self._workloads["grpo"].model, size.device, size.precision, engine, lora
+                try:
+                    deadline = time.monotonic() + _SECONDS_PER_ROUTE
+                    self._measure(results, key, deadline, "sync", *arguments)
+                finally:
+                    self._worker.end()
+        seconds = self.results["seconds"] + round(time.monotonic() - started)
+        self._record(self.results, "seconds", seconds)
 
     def _set_up(self, stages: Sequence[str], deadline: float) -> None:
         large = "sft-7b" in self._names and "burnish" in stages
@@ -109,7 +140,7 @@ class Report:
     def _measure(
         self, results: dict[str, Any], key: str, deadline: float, job: str, *arguments: Any
     ) -> None:
-        label = f"{job} ({key})" if job.startswith("train") else job
+        label = f"{job} ({key})" if job.startswith(("train", "sync")) else job
         print(f"\n=== {label}", file=self._log, flush=True)
         started = time.monotonic()
         self._release_memory()

@@ -21,6 +21,9 @@ with open("started.jsonl", "a") as file:
     started = {"pids": [os.getpid(), worker.pid], "options": options, "variables": seen}
     file.write(json.dumps(started) + "\\n")
 
+gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+port = options.get("--to") or options[f"--to-gpu-{gpus[0]}"]
+
 def pipe(source, target):
     while data := source.recv(65536):
         target.sendall(data)
@@ -28,7 +31,7 @@ def pipe(source, target):
 
 class Relay(socketserver.BaseRequestHandler):
     def handle(self):
-        with socket.create_connection(("127.0.0.1", int(options["--to"]))) as other:
+        with socket.create_connection(("127.0.0.1", int(port))) as other:
             threading.Thread(target=pipe, args=(self.request, other), daemon=True).start()
             pipe(other, self.request)
 

@@ -7,20 +7,24 @@ token from a seed as the local engine does, so that a run on one must equal a lo
 import base64
 import io
 import json
+import shutil
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import peft
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from burnish.config.model import ModelConfig
 from burnish.models import open_model
 from tests.helpers import tiny, vision
+from tests.helpers.fake_transfers import SglangReceiver, VllmReceiver
 
 
 class Refusal(Exception):
@@ -50,6 +54,8 @@ class StandInEngine(ThreadingHTTPServer):
         """With this function, it reports what that makes of the routing, as vLLM does if asked."""
         self.key, self.revision = None, None
         """SGLang's for all routes, or vLLM's for those under /v1; the Hub revision of vLLM."""
+        self.gpus, self.backend = [0], None
+        """The GPU of each of its ranks, and the backend in vLLM's --weight-transfer-config."""
         self.routes, self.lock = [], threading.RLock()
         self.restart()
 
@@ -57,6 +63,25 @@ class StandInEngine(ThreadingHTTPServer):
         with self.lock:
             self.model, self.adapters, self.label = _load(self.folder), {}, "default"
             self.cache, self.asleep, self.path = {}, False, self.folder
+            self.receiver = (VllmReceiver if self.kind == "vllm" else SglangReceiver)(self)
+
+    def take(self, tensors):
+        """Compute with these tensors of a checkpoint. Any that is missing is random."""
+        with TemporaryDirectory() as scratch:
+            folder = shutil.copytree(self.folder, Path(scratch, "model"))
+            stored = load_file(path := folder / "model.safetensors")
+            assert {*tensors} <= {*stored}, f"no parameter for {sorted({*tensors} - {*stored})}"
+            taken = {
+                k: tensors.get(k, torch.randn_like(v)).view(v.shape) for k, v in stored.items()
+            }
+            save_file(taken, path, {"format": "pt"})
+            self.model = _load(str(folder))
+
+    def take_adapter(self, name, config, tensors):
+        with TemporaryDirectory() as folder:
+            Path(folder, "adapter_config.json").write_text(json.dumps(config))
+            save_file(tensors, Path(folder, "adapter_model.safetensors"))
+            self._change_adapters("/load_lora_adapter", {"lora_name": name, "lora_path": folder})
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -79,6 +104,11 @@ class StandInEngine(ThreadingHTTPServer):
         if route in self.ignored:
             return {"success": True, "results": []}
         with self.lock, torch.no_grad():
+            if receive := getattr(self.receiver, route[1:], None):
+                try:
+                    return receive(**body)
+                except Exception as error:
+                    raise Refusal(self.receiver.failure, repr(error)) from None
             return self._vllm(route, body) if self.kind == "vllm" else self._sglang(route, body)
 
     def _vllm(self, route, body):
@@ -182,6 +212,8 @@ class StandInEngine(ThreadingHTTPServer):
                 return {
                     "model_path": self.folder,
                     "weight_version": "default",
+                    "tp_size": len(self.gpus),
+                    "pp_size": 1,
                     "enable_memory_saver": True,
                     "enable_weights_cpu_backup": self.keeps_weights_asleep,
                 }
@@ -221,6 +253,8 @@ class StandInEngine(ThreadingHTTPServer):
         self.asleep = asleep
 
     def _generate(self, adapter, prompt, asked, seed, limit, stops, pictures=()):
+        if self.receiver.paused or self.receiver.tensors is not None:
+            raise Refusal(400, "in the middle of a weight update")
         if self.asleep or len(prompt) + limit > self.context:
             raise Refusal(400, "asleep, or beyond the context")
         model, chance = self.adapters.get(adapter, self.model), np.random.default_rng(seed)

@@ -61,3 +61,18 @@ def test_a_key_that_cannot_be_sent_is_refused(recipe, vllm, monkeypatch, setting
     with pytest.raises(burnish.InputError, match=message) as raised:
         burnish.train(recipe, [*on(vllm), NAMED, *SHORT, setting])
     assert KEY not in str(raised.value) and "sk-123" not in str(raised.value)
+
+
+def test_a_teacher_is_sent_its_own_key_and_not_the_engines(recipe, vllm, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    with StandInEngine("vllm", vllm.folder) as teacher:
+        vllm.key = teacher.key = KEY
+        settings = ["method.name=distill", f"method.teacher={teacher.url}", *on(vllm), NAMED]
+        with pytest.raises(burnish.InputError, match=r"401.*was sent none.*method\.api_key_env"):
+            burnish.train(recipe, [*settings, *SHORT])
+        (line,) = burnish.train(recipe, [*settings, *SHORT, "method.api_key_env=DOOR"]).metrics
+    assert line["teacher_failures"] == 0
+    with pytest.raises(burnish.InputError, match=r"needs method\.teacher to be a URL"):
+        burnish.plan(
+            recipe, [*settings, f"method.teacher={vllm.folder}", "method.api_key_env=DOOR"]
+        )

@@ -78,7 +78,7 @@ def test_a_servers_own_stop_token_ends_nothing(recipe, server):
 @pytest.mark.parametrize("weights", [[], [LORA]], ids=["full", "adapter"])
 def test_a_suppressed_sync_stops_the_run_even_at_a_tiny_rate(recipe, server, weights):
     syncs = {"/collective_rpc", "/update_weights_from_disk"}
-    syncs |= {"/v1/load_lora_adapter", "/load_lora_adapter"}
+    syncs |= {"/v1/load_lora_adapter", "/load_lora_adapter_from_tensors"}
     settings = [*weights, *on(server), "optimizer.lr=1e-9", "train.steps=2"]
     at_response(server, 2, lambda: server.ignored.update(syncs))
     with pytest.raises(

@@ -17,10 +17,12 @@ from burnish.config.fields import (
 )
 from burnish.config.markers import External, Resumable, server_choices
 
+SyncRoute = Literal["disk", "nccl", "ipc", "http"]
+
 _LAUNCH_SETTINGS = ("command", "args", "replicas", "tensor_parallel", "devices", "memory_share")
 _SERVER_SETTINGS = (
     *("url", "api_key_env", *_LAUNCH_SETTINGS),
-    *("sleep", "timeout", "max_wait", "weights_folder"),
+    *("sleep", "timeout", "max_wait", "sync", "weights_folder"),
 )
 _RESERVED_FLAGS = (
     "--host",
@@ -72,8 +74,10 @@ class EngineConfig(BaseConfig):
     """The run stops if a server is unresponsive, or keeps failing, for this many seconds."""
     max_wait: Resumable[External[Positive]] = 1800.0
     """A live server may take this many seconds to start, load weights or finish a response."""
+    sync: Resumable[External[SyncRoute | Auto]] = "auto"
+    """How weights reach the servers. `auto` goes by their placement, and falls back to `disk`."""
     weights_folder: Resumable[External[Location | None]] = None
-    """The folder for weight sync, which servers must see at the same path. Default: the run's."""
+    """The folder for `sync: disk`, which servers must see at the same path. Default: the run's."""
 
     def changed(self, *names: str) -> list[str]:
         # Stored recipes have these as 1 with any engine, which asks for nothing.
@@ -151,6 +155,13 @@ class EngineConfig(BaseConfig):
             raise ValueError("api_key_env is for url. Servers started here get their own key")
         if self.api_key_env and any(map(has_login, self.url)):
             raise ValueError("a login in url would be sent in place of api_key_env's key. Give one")
+        if self.weights_folder and self.sync not in ("auto", "disk"):
+            raise ValueError(f"weights_folder is for sync: disk, not {self.sync}. Remove one")
+        if self.url and self.sync == "ipc":
+            raise ValueError(
+                "sync: ipc is for servers that Burnish starts, since it must know their GPUs and "
+                "keep other users out. Remove it, or url"
+            )
         if self.max_staleness and (fixed := self.lag or self.lockstep is True):
             other = "lockstep" if fixed is True else "lag"
             raise ValueError(f"{other} fixes a schedule, and max_staleness has none. Remove one")

@@ -47,7 +47,7 @@ def with_override(task: TaskConfig, key: str, value: Any) -> TaskConfig:
 
 def load_engine(given: EngineConfig | Mapping[str, Any] | None) -> EngineConfig:
     engine = _validate({"engine": given or {}}, "").engine
-    if unused := engine.changed("lag", "max_staleness", "sleep", "weights_folder"):
+    if unused := engine.changed("lag", "max_staleness", "sleep", "sync", "weights_folder"):
         raise InputError(f"engine.{unused[0]} is for training. Remove it.")
     return engine
 

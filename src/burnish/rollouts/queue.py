@@ -41,9 +41,9 @@ class RolloutQueue:
         """Sample the rollouts that are due, and yield this step's for the block to learn from."""
         self.raise_if_interrupted()
         servers, version = self._sampler.servers, self._trainer.weight_version
-        if self._stored_weights and servers:
+        if self._stored_weights and servers and servers.keeps_copy:
             _finish(self._generate(step, cursor, timer, self._stored_weights))
-            self._stored_weights = None
+        self._stored_weights = None
         last, in_flight = min(step + self._lag, self._steps), None
         with ExitStack() as stack:
             while (due := step + len(self._queue)) <= last and not (self._no_signal or in_flight):
@@ -71,9 +71,12 @@ class RolloutQueue:
             return {}
         (folder := checkpoint / PENDING_FOLDER).mkdir()
         write_rollouts(folder / _ROLLOUTS_FILE, self._queue)
-        if self._interrupted and self._sampler.servers:
-            self._sampler.servers.weight_sync.keep_last(folder / _WEIGHTS_FOLDER)
-        return {"pending": {"weight_version": self._interrupted[1] if self._interrupted else None}}
+        servers, version = self._sampler.servers, None
+        # Without a copy of its weights, a resumed run samples that rollout with the checkpoint's.
+        if self._interrupted and servers and servers.keeps_copy:
+            servers.weight_sync.keep_last(folder / _WEIGHTS_FOLDER)
+            version = self._interrupted[1]
+        return {"pending": {"weight_version": version}}
 
     def load(self, checkpoint: Path, state: Mapping[str, Any]) -> None:
         if pending := state.get("pending"):

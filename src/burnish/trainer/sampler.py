@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from burnish.batch import Episode, Image
+from burnish.batch import Image
 from burnish.batch.episode import Routing, token_ids
 from burnish.config.engine import EngineConfig
 from burnish.config.loader import validate
@@ -23,6 +23,7 @@ from burnish.sampling.remote.engine import RemoteEngine
 from burnish.templates import Message
 from burnish.trainer.config import MAX_SLOTS, TrainerConfig
 from burnish.trainer.routing_replay import routing_key
+from burnish.trainer.served_worker import ServedWorker
 from burnish.trainer.worker import Worker
 from burnish.utils.errors import InputError
 from burnish.utils.seeds import derive_seed
@@ -204,29 +205,10 @@ def build_engine(
     if worker.policy.routers and not worker.policy.supports_packing:
         worker.policy.routers.give_up("this model runs one sequence at a time")
     if isinstance(engine, EngineSpec):
-        return RemoteEngine(engine, _ServedModel(worker), slots, closing)
+        return RemoteEngine(engine, ServedWorker(worker), slots, closing)
     if config.parallel.processes == 1:
         local = LocalEngine(worker.policy, slots, config.micro_batch_tokens)
         return worker.engines.setdefault(slots, local)
     from burnish.trainer.parallel.sampling import DataParallelSampler
 
     return DataParallelSampler(worker, slots, config.micro_batch_tokens)
-
-
-@dataclass(frozen=True)
-class _ServedModel:
-    """The worker as servers need it, with each call made on every rank."""
-
-    worker: Worker
-
-    def save_weights(self, folder: Path) -> None:
-        self.worker.save_weights(folder)
-
-    def logprobs(self, episode: Episode, temperature: float) -> list[float]:
-        (outputs,) = self.worker.on_every_rank(Worker.forward, [episode], temperature)
-        return outputs[:, 0].tolist()
-
-    def make_room(self, release_cache: bool) -> None:
-        self.worker.on_every_rank(Worker.offload)
-        if release_cache:
-            self.worker.on_every_rank(Worker.release_memory)

@@ -1,13 +1,14 @@
 """Describe the servers that a trainer samples on, and check them without calling any."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from burnish.config.engine import EngineConfig
+from burnish.config.engine import EngineConfig, SyncRoute
 from burnish.models import Hardware, ModelSpec
 from burnish.models.lora.files import adapts_tower
 from burnish.models.lora.targets import expert_weights
@@ -18,6 +19,7 @@ from burnish.sampling.remote.launch import find_program, needs_rounding
 from burnish.utils.errors import InputError, join_names
 
 _OTHERWISE = "train all weights, or set engine.name=local"
+_LOADING_FLAGS = ("--load-format", "--weight-transfer-config")
 _RESCALE = (
     "SGLang would scale the adapter by alpha / rank all the same. Remove it, and multiply "
     "model.lora.alpha by the square root of the rank"
@@ -77,9 +79,28 @@ class EngineSpec:
     def sleeps(self) -> bool:
         return self.shares_gpus if self.config.sleep == "auto" else self.config.sleep
 
+    @property
+    def sync(self) -> SyncRoute:
+        """The route that is tried first. With `auto`, the disk takes over if it fails its check."""
+        engine = self.config
+        if engine.sync != "auto":
+            return engine.sync
+        if engine.weights_folder or self._loading_flag:
+            return "disk"
+        if self.model.settings.lora:  # It is small, and servers on this host see its folder.
+            return "http" if engine.url and "http" in CLIENTS[engine.name].routes else "disk"
+        # A user's server that sleeps is taken to be on training's GPUs, where NCCL cannot reach it.
+        if not self._has_gpu_routes or (engine.url and self.sleeps):
+            return "disk"
+        return "ipc" if self.shares_gpus else "nccl"
+
     def check(self, only_planning: bool = False) -> None:
         """A plan may be for another machine, so what this one lacks is then only a warning."""
-        if faults := [*self._unservable(), *(() if only_planning else self._missing_here())]:
+        if faults := [
+            *self._unservable(),
+            *self._unusable_route(),
+            *(() if only_planning else self._missing_here()),
+        ]:
             raise InputError(f"{faults[0]}.")
 
     def check_images(self) -> None:
@@ -97,18 +118,41 @@ class EngineSpec:
                 f"model.lora.target_modules: {self.config.name} may refuse or ignore the adapter "
                 f"on {join_names(layers)}. Leave them out, or set engine.name=local."
             )
-        if self.shares_gpus:
-            yield (
-                "engine: the servers share GPUs with training, and the memory plan leaves them "
-                "out. Their engine.memory_share must be free between updates. engine.devices can "
-                "part them."
-            )
         for name in () if self._on_gpus else self.config.changed("devices", "memory_share"):
             yield f"engine.{name} acts only on CUDA, so it has no effect here."
 
     @property
     def _on_gpus(self) -> bool:
         return self.hardware.device.type == "cuda"
+
+    @property
+    def _has_gpu_routes(self) -> bool:
+        return self._on_gpus
+
+    @property
+    def _loading_flag(self) -> str | None:
+        """A flag of the user's in place of one that a transfer would start the servers with."""
+        given = (re.split("[=.]", word)[0].replace("_", "-") for word in self.config.args)
+        return next((flag for flag in given if flag in _LOADING_FLAGS), None)
+
+    def _unusable_route(self) -> Iterator[str]:
+        engine, route, lora = self.config, self.config.sync, self.model.settings.lora
+        if route in ("auto", "disk"):
+            return
+        offered = CLIENTS[engine.name].routes
+        offered = tuple(r for r in offered if not lora or r in ("disk", "http"))
+        if route not in offered:
+            what = "an adapter" if lora else "weights"
+            yield f"engine.sync: {engine.name} takes {what} only by {' or '.join(offered)}"
+        if route != "http" and not self._has_gpu_routes:
+            yield f"engine.sync: {route} needs training to be on CUDA. Remove it"
+        if route == "nccl" and self.shares_gpus and 0 in engine.gpus:
+            yield (
+                "engine.sync: NCCL cannot reach a server on rank 0's own GPU. Set it to ipc, or "
+                "give the servers other engine.devices"
+            )
+        if self._loading_flag and not lora:
+            yield f"engine.args: with engine.sync={route}, Burnish decides {self._loading_flag}"
 
     def _unservable(self) -> Iterator[str]:
         model, engine, client = self.model, self.config, CLIENTS[self.config.name]

@@ -1,8 +1,10 @@
 """The interface of a vLLM or SGLang client: how to launch a server, and how to call its routes."""
 
+import base64
+import pickle
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -13,8 +15,10 @@ from urllib.parse import urlsplit
 import httpx
 
 from burnish.batch.episode import Routing
+from burnish.config.engine import SyncRoute
 from burnish.config.model import LoraConfig
 from burnish.sampling.protocol import SamplingParams
+from burnish.sampling.remote.buckets import Bucket, Handle
 from burnish.utils.calls import CallError
 from burnish.utils.calls.http import send
 
@@ -22,6 +26,8 @@ LOOPBACK = "127.0.0.1"
 SERVED_NAME = "burnish"
 INITIAL_LABEL = "default"  # The weight version that a server reports when it has just started.
 LABEL_PREFIX = "burnish-"  # Every `WeightSnapshot.owner` begins with it.
+PARTIAL = "-partial"  # It follows the label while a transfer is under way.
+PRIVATE_FOLDER = "<private folder>"  # As a variable's value, it becomes the server's own folder.
 
 Post = Callable[..., Any]
 """A blocking call `post(route, **body)` that returns the parsed reply."""
@@ -29,7 +35,7 @@ Post = Callable[..., Any]
 
 @dataclass(frozen=True)
 class WeightSnapshot:
-    """A copy of the policy on disk, for servers to load."""
+    """The policy as servers are to hold it."""
 
     folder: Path
     label: str
@@ -38,6 +44,12 @@ class WeightSnapshot:
     """A name for the run, by which a resumed one finds the adapters that it left behind."""
     version: int
     is_adapter: bool
+    route: SyncRoute = "disk"
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the weights go straight from the trainer, and `folder` holds all but them."""
+        return self.route != "disk" and not self.is_adapter
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,8 @@ class LaunchSpec:
     returns_routing: bool = False
     processor: Mapping[str, Any] | None = None
     """The recipe's settings for the processor, or None if the server is sent no images."""
+    route: SyncRoute = "disk"
+    """How all weights will come. Unless that is by disk, the server starts without any."""
 
 
 class ServerAddress(NamedTuple):
@@ -104,6 +118,12 @@ class EngineClient(ABC):
     """Whether `LaunchSpec.memory_share` is a fraction of the free memory, not of the whole GPU."""
     requirements: ClassVar[str]
     """The settings with which a user must start such a server for it to accept weights."""
+    routes: ClassVar[tuple[SyncRoute, ...]]
+    """The ways in which it takes all weights. Only `disk` and `http` also carry an adapter."""
+    ipc_env: ClassVar[dict[str, str]] = {}
+    """The variables that a server needs beside `env` to open CUDA IPC handles."""
+    nccl_env: ClassVar[dict[str, str]] = {}
+    """Its defaults for NCCL, which the other members of a group must share."""
     takes_images: ClassVar[bool] = False
     unservable: ClassVar[tuple[str, ...]] = ("dora", "bias")
     """The settings of `model.lora` with which it would not compute the adapter as trained."""
@@ -171,7 +191,7 @@ class EngineClient(ABC):
         """Load weights, such that nothing cached from earlier ones is used afterwards."""
         if weights.is_adapter:  # Caches are kept by adapter, and this one's name is new.
             await self.unload(weights.owner)
-            await self._load_adapter(weights.label, str(weights.folder))
+            await self._load_adapter(weights)
         else:
             await self.load_model(weights.label, str(weights.folder))
 
@@ -208,7 +228,43 @@ class EngineClient(ABC):
     async def model_label(self) -> str: ...
 
     @abstractmethod
-    async def _load_adapter(self, name: str, folder: str) -> None: ...
+    async def world_size(self) -> int:
+        """Return the number of its ranks."""
+
+    @abstractmethod
+    async def join_group(
+        self, group: str, address: Mapping[str, Any], first_rank: int, size: int
+    ) -> None:
+        """Have its ranks join an NCCL group, whose rank 0 has announced that address."""
+
+    @abstractmethod
+    async def leave_group(self, group: str) -> None: ...
+
+    @abstractmethod
+    async def begin_transfer(self, route: str, label: str) -> None: ...
+
+    @abstractmethod
+    async def receive(self, bucket: Bucket, group: str, label: str) -> None:
+        """Load the bucket from the group's next broadcast."""
+
+    @abstractmethod
+    async def read_shared(self, bucket: Bucket, handles: Sequence[Handle], label: str) -> None:
+        """Load the bucket from a handle for each rank."""
+
+    async def read_inline(self, bucket: Bucket, label: str) -> None:
+        """Load the bucket from the request itself, if `routes` has `http`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def finish_transfer(self, label: str) -> None:
+        """Take the label, such that nothing cached from earlier weights is used afterwards."""
+
+    @abstractmethod
+    async def abandon_transfer(self) -> None:
+        """End any transfer that is open, so that the server can load weights again."""
+
+    @abstractmethod
+    async def _load_adapter(self, weights: WeightSnapshot) -> None: ...
 
     @abstractmethod
     async def _unload_adapter(self, name: str) -> None: ...
@@ -227,6 +283,10 @@ def flags(options: dict[str, Any]) -> list[str]:
         if value is not None and value is not False:
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
     return words
+
+
+def pickled(value: Any) -> str:
+    return base64.b64encode(pickle.dumps(value, protocol=4)).decode()
 
 
 def route_url(url: str, route: str) -> str:

@@ -1,12 +1,12 @@
 """Sample from a model in training on vLLM or SGLang, which get its weights before each use."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Protocol
 
 from burnish.batch import Episode, TokenSequence
 from burnish.models.moe.routing import find_routers
@@ -19,39 +19,43 @@ from burnish.sampling.remote.client import GenerateRequest, ImagePrompt, WeightS
 from burnish.sampling.remote.images import image_prompt
 from burnish.sampling.remote.launch import open_pool
 from burnish.sampling.remote.pool import ReplicaPool
+from burnish.sampling.remote.replica import EngineFailure, Replica
 from burnish.sampling.remote.session import RemoteSession
-from burnish.sampling.remote.weight_sync import WeightSync
-from burnish.utils.errors import InputError
+from burnish.sampling.remote.transfer import Transfer
+from burnish.sampling.remote.weight_sync import ServedModel, WeightSync
+from burnish.utils.errors import InputError, NonFiniteError
 
 log = logging.getLogger(__name__)
 
 _PROBE_TEXT, _PROBE_TOKENS = "1 + 2 =", 16
 # In nats a token. Rounding stays well below it.
 _GAP_OF_ANOTHER_MODEL = 0.5
+_GAP_FROM_UNIFORM = 0.1
 _COLD = 0.01
-
-
-class ServedModel(Protocol):
-    """The model in training."""
-
-    def save_weights(self, folder: Path) -> None: ...
-    def logprobs(self, episode: Episode, temperature: float) -> list[float]: ...
-    def make_room(self, release_cache: bool) -> None: ...
 
 
 class RemoteEngine:
     def __init__(
         self, spec: EngineSpec, model: ServedModel, slots: int, closing: ExitStack
     ) -> None:
-        self.spec, self._model, self._slots, self._closing = spec, model, slots, closing
-        self.weight_sync = WeightSync(spec, model.save_weights)
+        self.spec, self._model, self._slots = spec, model, slots
+        self.sync = spec.sync
+        """The route by which the weights go."""
+        self.weight_sync = WeightSync(spec, model)
         closing.callback(self.weight_sync.clear)
+        self._servers = closing.enter_context(ExitStack())
+        self._transfer: Transfer | None = None
         self._pool: ReplicaPool | None = None
         self._checked: set[SamplingParams] = set()
-        self._adapter_checked = self._lacked_routing = False
+        self._route_checked = self._adapter_checked = self._lacked_routing = False
         routers = find_routers(meta_model(spec.model)) if spec.model.replays_routing else None
         self._routing = routers[1] if routers else None
         self._probe = tuple(spec.model.tokenizer.encode(_PROBE_TEXT) or [0])
+
+    @property
+    def keeps_copy(self) -> bool:
+        """Whether the weights that the servers hold are in a folder, and can come from one."""
+        return self.sync == "disk" or self.spec.model.settings.lora is not None
 
     @contextmanager
     def serving(
@@ -67,10 +71,8 @@ class RemoteEngine:
         if reason := CLIENTS[self.spec.config.name].unsupported_sampling(params):
             raise InputError(f"{reason}.")
         copy, version = stored or (None, version)
-        weights = self.weight_sync.publish(version, copy)
-        self._model.make_room(release_cache=sleeps)  # Servers wake into what torch keeps cached.
-        self._pool = pool = self._pool or self._connect(weights, params)
-        pool.load(weights, wake=sleeps)
+        send = self._send if self._route_checked else self._send_first
+        pool, weights = send(version, copy, params)
         if not stored and (kind := replace(params, max_new_tokens=1)) not in self._checked:
             self._check_logprobs_mode(pool, weights, params)
             self._check_model(pool, weights, params)
@@ -103,13 +105,68 @@ class RemoteEngine:
             )
         return replace(response, routing=routing)
 
+    def _send(
+        self, version: int, copy: Path | None, params: SamplingParams, zeros: bool = False
+    ) -> tuple[ReplicaPool, WeightSnapshot]:
+        sleeps = self.spec.sleeps
+        weights = self.weight_sync.publish(version, self.sync, copy)
+        self._model.make_room(release_cache=sleeps)  # Servers wake into what torch keeps cached.
+        self._pool = pool = self._pool or self._connect(weights, params)
+        if self._transfer:
+            self._transfer.send(weights, pool.replicas, sleeps, zeros, retry=self._route_checked)
+            self._model.make_room(release_cache=sleeps)
+        else:
+            pool.load(weights, wake=sleeps)
+        return pool, weights
+
+    def _resend(self, replica: Replica) -> WeightSnapshot:
+        assert self._transfer is not None
+        weights = self.weight_sync.publish(self._model.version, self.sync)
+        self._transfer.send(weights, [replica], retry=True)
+        self._model.make_room(release_cache=False)
+        return weights
+
+    def _send_first(
+        self, version: int, copy: Path | None, params: SamplingParams
+    ) -> tuple[ReplicaPool, WeightSnapshot]:
+        """Check the route on the way. If `auto` chose it, go on by disk when it fails."""
+        engine = self.spec.config
+        try:
+            if not self.keeps_copy:
+                self._check_zeros(*self._send(version, None, params, zeros=True))
+            pool, weights = self._send(version, copy, params)
+            if weights.is_streamed:
+                self._check_arrival(pool, weights)
+        except EngineFailure as error:
+            is_absent = engine.url and not self._pool
+            if engine.sync != "auto" or self.sync == "disk" or is_absent:
+                raise
+            log.warning(
+                "engine.sync: the weights go by disk, since %s failed: %s. Setting it to disk "
+                "skips this trial.",
+                *(self.sync, error.reason),
+            )
+            self._give_up_route()
+            pool, weights = self._send(version, copy, params)
+        log.info("The servers get the weights by %s.", self.sync)
+        self._route_checked = True
+        return pool, weights
+
+    def _give_up_route(self) -> None:
+        if self._transfer:
+            self._transfer.close()
+        self.sync, self._transfer = "disk", None
+        if self.spec.config.starts_servers:  # They may hang, and were not started to read a disk.
+            self._servers.close()
+            self._pool = None
+
     def _connect(self, weights: WeightSnapshot, params: SamplingParams) -> ReplicaPool:
         spec = self.spec
-        return open_pool(
+        pool = open_pool(
             spec.config,
             spec.model,
             spec.hardware,
-            self._closing,
+            self._servers,
             owner=weights.owner,
             slots=self._slots,
             longest=spec.longest,
@@ -121,6 +178,26 @@ class RemoteEngine:
             shares_gpus=spec.shares_gpus,
             returns_routing=self._routing is not None,
         )
+        if weights.is_streamed:
+            self._transfer = Transfer(spec, weights.route, pool, self._model.buckets)
+            self._servers.callback(self._transfer.close)
+            pool.resend = self._resend
+        return pool
+
+    def _check_zeros(self, pool: ReplicaPool, zeros: WeightSnapshot) -> None:
+        """Zeros make all tokens alike. The real weights could be those that a server had anyway."""
+        request = GenerateRequest(self._probe[:1], seed=0, limit=1)
+        uniform = -math.log(self.spec.model.vocabulary)
+        for replica, response in zip(pool.replicas, _greedy(pool, zeros, request), strict=True):
+            if abs(response.logprobs[0] - uniform) > _GAP_FROM_UNIFORM:
+                raise EngineFailure.of(f"{replica.name} ignores weights that come by {self.sync}")
+
+    def _check_arrival(self, pool: ReplicaPool, weights: WeightSnapshot) -> None:
+        request = self._probe_request(_PROBE_TOKENS)
+        for replica, response in zip(pool.replicas, _greedy(pool, weights, request), strict=True):
+            if not self._agrees(request.prompt, response, 1.0):
+                cause = f"after a sync by {self.sync}, its log-probabilities are not the trainer's"
+                raise EngineFailure.of(f"{replica.name} computes another model: {cause}")
 
     def _check_logprobs_mode(
         self, pool: ReplicaPool, weights: WeightSnapshot, params: SamplingParams
@@ -145,20 +222,30 @@ class RemoteEngine:
         self, pool: ReplicaPool, weights: WeightSnapshot, params: SamplingParams
     ) -> None:
         """Compare log-probabilities, since labels cannot show that an adapter has another base."""
-        limit = min(_PROBE_TOKENS, params.max_new_tokens)
-        prompt = self._probe[: max(1, self.spec.longest - limit)]
-        request = GenerateRequest(prompt, seed=0, limit=limit)
+        request = self._probe_request(min(_PROBE_TOKENS, params.max_new_tokens))
         responses = pool.sample_on_each(weights, request, replace(params, stop_ids=frozenset()))
         for replica, response in zip(pool.replicas, responses, strict=True):
-            known = max(response.tokens) < self.spec.model.vocabulary
-            if not known or self._gap(prompt, response, params) > _GAP_OF_ANOTHER_MODEL:
+            if not self._agrees(request.prompt, response, params.scoring_temperature):
                 raise InputError(
                     f"engine: {replica.name} computes another model than the one in training: "
                     "their log-probabilities are far apart. Start it on "
                     f"{self.spec.model.base.name}."
                 )
 
-    def _gap(self, prompt: Sequence[int], response: Response, params: SamplingParams) -> float:
+    def _probe_request(self, limit: int) -> GenerateRequest:
+        limit = min(limit, self.spec.longest - 1)
+        return GenerateRequest(self._probe[: self.spec.longest - limit], seed=0, limit=limit)
+
+    def _agrees(self, prompt: Sequence[int], response: Response, temperature: float) -> bool:
+        if max(response.tokens) >= self.spec.model.vocabulary:
+            return False
         episode = Episode.from_sequences([TokenSequence.of_response(prompt, response.tokens)])
-        trained = self._model.logprobs(episode, params.scoring_temperature)
-        return fmean(abs(a - b) for a, b in zip(trained, response.logprobs, strict=True))
+        pairs = zip(self._model.logprobs(episode, temperature), response.logprobs, strict=True)
+        return fmean(abs(a - b) for a, b in pairs) <= _GAP_OF_ANOTHER_MODEL
+
+
+def _greedy(pool: ReplicaPool, weights: WeightSnapshot, request: GenerateRequest) -> list[Response]:
+    try:
+        return pool.sample_on_each(weights, request, SamplingParams(request.limit, temperature=0))
+    except NonFiniteError as error:
+        raise EngineFailure.of(f"after a sync by {weights.route}, {error}") from None

@@ -25,7 +25,7 @@ from burnish.utils.errors import InputError, report_write_errors
 
 log = logging.getLogger(__name__)
 
-_FRACTION_ALONE, _FRACTION_BESIDE_TRAINING = 0.85, 0.4
+FRACTION_ALONE, FRACTION_BESIDE_TRAINING = 0.85, 0.4
 _SPARE_POSITIONS = 8  # SGLang keeps a few positions of its context for itself.
 _OPEN_FILES = 2**16
 _EXCLUDES_ROUTING = re.compile(
@@ -77,6 +77,7 @@ def open_pool(
         sampling=sampling or SamplingParams(max_new_tokens=1),
         returns_routing=returns_routing and _can_return_routing(engine, source.config),
         processor=source.settings.processor if takes_images else None,
+        route=weights.route if weights and weights.is_streamed else "disk",
     )
     servers = engine.url or start_replicas(engine, spec, log_dir, closing)
     limits = ReplicaLimits(slots=slots, timeout=engine.timeout, max_wait=engine.max_wait)
@@ -110,6 +111,12 @@ def start_replicas(
         )
     if engine.name == "sglang" and "--config" in engine.args:
         raise InputError("engine.args: SGLang's one --config holds its key. Give flags instead.")
+    if spec.route == "ipc" and client.ipc_env:
+        log.info(
+            "To take weights by CUDA IPC, %s accepts pickled data, on sockets that no other user "
+            "can open. engine.sync=disk avoids that.",
+            engine.name,
+        )
     servers: list[ServerProcess] = []
     closing.callback(_stop, servers)
     for index in range(engine.replica_count):
@@ -117,8 +124,9 @@ def start_replicas(
         log.info("Starting %s. Its log is %s.", engine.name, path)
         fraction = spec.memory_share
         env = device_variables(engine, index) if fraction else {}
+        env |= client.ipc_env if spec.route == "ipc" else {}
         if fraction and client.fraction_is_of_free_memory:
-            fraction = _fraction_of_free_memory(fraction, _replica_gpus(engine, index))
+            fraction = _fraction_of_free_memory(fraction, replica_gpus(engine, index))
         command = [program, *client.arguments(replace(spec, memory_share=fraction)), *engine.args]
         with report_write_errors(path):
             servers.append(ServerProcess(client, command, env, path))
@@ -126,7 +134,7 @@ def start_replicas(
 
 
 def memory_share(engine: EngineConfig, device: str, beside_training: bool) -> float | None:
-    default = _FRACTION_BESIDE_TRAINING if beside_training else _FRACTION_ALONE
+    default = FRACTION_BESIDE_TRAINING if beside_training else FRACTION_ALONE
     fraction = default if engine.memory_share == "auto" else engine.memory_share
     return fraction if device == "cuda" else None
 
@@ -147,7 +155,7 @@ def find_program(engine: EngineConfig) -> str | None:
 
 
 def device_variables(engine: EngineConfig, replica: int) -> dict[str, str]:
-    gpus, visible = _replica_gpus(engine, replica), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus, visible = replica_gpus(engine, replica), os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(n) for n in range(max(gpus) + 1)]
     if max(gpus) >= len(names):
         raise InputError(f"engine.devices: GPU {max(gpus)} is not visible. Ask for fewer.")
@@ -168,7 +176,7 @@ def _can_return_routing(engine: EngineConfig, config: Any) -> bool:
     return not has_window and not _EXCLUDES_ROUTING.search(arguments)
 
 
-def _replica_gpus(engine: EngineConfig, replica: int) -> list[int]:
+def replica_gpus(engine: EngineConfig, replica: int) -> list[int]:
     size = engine.gpus_per_replica
     return engine.gpus[replica * size : (replica + 1) * size]
 

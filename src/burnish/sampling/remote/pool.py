@@ -12,6 +12,7 @@ from burnish.sampling.remote.replica import Replica, gather_or_cancel
 from burnish.utils import interrupt
 from burnish.utils.calls import CallFailure
 from burnish.utils.calls.threads import POLL_SECONDS, BackgroundLoop
+from burnish.utils.errors import BurnishError
 
 T = TypeVar("T")
 
@@ -23,19 +24,21 @@ class ReplicaPool:
         self.replicas = replicas
         self._loop = BackgroundLoop()
         self._in_flight: set[Future[Any]] = set()
+        self.resend: Callable[[Replica], WeightSnapshot] | None = None
+        """It streams the trainer's present weights to a replica that has lost its own."""
 
     def connect(self) -> None:
-        self._wait(self._start(replica.wait_until_started() for replica in self.replicas))
-        self._on_each(Replica.read_model_card)
+        self.run(replica.wait_until_started() for replica in self.replicas)
+        self.on_each(Replica.read_model_card)
 
     def serves(self, model: str, pinned: bool) -> bool:
-        return all(self._on_each(lambda replica: replica.serves(model, pinned)))
+        return all(self.on_each(lambda replica: replica.serves(model, pinned)))
 
     def load(self, weights: WeightSnapshot, wake: bool) -> None:
-        self._on_each(lambda replica: replica.load(weights, wake))
+        self.on_each(lambda replica: replica.load(weights, wake))
 
     def sleep(self) -> None:
-        self._on_each(Replica.sleep)
+        self.on_each(Replica.sleep)
 
     def start_sampling(
         self,
@@ -59,28 +62,49 @@ class ReplicaPool:
         self, weights: WeightSnapshot, request: GenerateRequest, params: SamplingParams
     ) -> list[Response]:
         """Return every replica's response to the same request."""
-        groups = self._on_each(lambda replica: replica.sample([request], params, weights))
+        groups = self.on_each(lambda replica: replica.sample([request], params, weights))
         return [response for (response,) in groups]
 
     def sample_base_on_each(
         self, adapter: WeightSnapshot, request: GenerateRequest, params: SamplingParams
     ) -> list[Response]:
         base = replace(adapter, is_adapter=False)
-        groups = self._on_each(lambda replica: replica.sample_unchecked([request], params, base))
+        groups = self.on_each(lambda replica: replica.sample_unchecked([request], params, base))
         return [response for (response,) in groups]
 
     def leave(self, owner: str, wake: bool) -> None:
         """Hand the user's servers back as they were found."""
         self._cancel()  # A request that outlived this would load its weights again.
         with interrupt.deferred():
-            self._wait(self._start(replica.leave(owner, wake) for replica in self.replicas))
+            self.run(replica.leave(owner, wake) for replica in self.replicas)
 
     def close(self) -> None:
         self._cancel()
         self._loop.close()
 
-    def _on_each(self, call: Callable[[Replica], Coroutine[Any, Any, T]]) -> list[T]:
-        calls = (replica.supervised(call(replica)) for replica in self.replicas)
+    def step(self) -> bool:
+        """On the trainer's thread, serve a replica that waits for weights, if there is one."""
+        waiting = next((replica for replica in self.replicas if replica.wants_weights), None)
+        if not (waiting and (resend := self.resend) and (future := waiting.wants_weights)):
+            return False
+        waiting.wants_weights, self.resend = None, None  # Its own waits must not start another.
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(resend(waiting))
+        except BurnishError as error:
+            future.set_exception(error)
+        finally:
+            self.resend = resend
+        return True
+
+    def on_each(
+        self,
+        call: Callable[[Replica], Coroutine[Any, Any, T]],
+        replicas: Sequence[Replica] | None = None,
+    ) -> list[T]:
+        return self.run(replica.supervised(call(replica)) for replica in replicas or self.replicas)
+
+    def run(self, calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return self._wait(self._start(calls))
 
     def _start(self, calls: Iterable[Coroutine[Any, Any, T]]) -> Future[list[T] | CallFailure]:
@@ -93,6 +117,7 @@ class ReplicaPool:
         try:
             while not future.done() and not wait([future], POLL_SECONDS).done:
                 interrupt.check()
+                self.step()
         finally:
             future.cancel()  # It closes the connections, at which the servers drop the requests.
         if isinstance(result := future.result(), CallFailure):

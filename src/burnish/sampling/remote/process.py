@@ -14,7 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from burnish.sampling.remote.client import EngineClient
+from burnish.sampling.remote.client import PRIVATE_FOLDER, EngineClient
 from burnish.utils import watchdog
 from burnish.utils.secrets import redact
 
@@ -22,6 +22,7 @@ _PRIVATE_ENV = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 # With the launcher's variables, a server would try to join training's process group.
 _TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$|MASTER_|TORCHELASTIC_")
@@ -37,6 +38,7 @@ class ServerProcess:
         self.log, key = log, secrets.token_hex()
         self._private_dir = TemporaryDirectory(prefix="burnish-", ignore_cleanup_errors=True)
         self.address, listening = client.listen_privately(Path(self._private_dir.name), key)
+        env = {k: self._private_dir.name if v == PRIVATE_FOLDER else v for k, v in env.items()}
         env = {**client.env, **env, client.key_variable: key}
         inherited = {k: v for k, v in os.environ.items() if not _TORCHRUN_VARIABLES.match(k)}
         # As if its environment were activated: it runs tools from there, such as ninja.

@@ -4,11 +4,21 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Sequence,
+)
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import httpx
 
@@ -40,6 +50,18 @@ _LOADS_PER_BATCH = 3
 _SECONDS_TO_LEAVE = 3.0
 
 _ssl_context = cache(httpx.create_ssl_context)  # It is too slow to load for each connection.
+
+
+class EngineFailure(ServiceUnavailable):
+    reason: str
+    """The message without its advice, for when the run can go on after all."""
+
+    @classmethod
+    def of(cls, reason: str, log: Path | None = None) -> Self:
+        reason, then = (f"{reason}. See {log}", "The") if log else (reason, "Once it works, the")
+        error = cls(f"engine: {reason}. {then} same command resumes the run.")
+        error.reason = reason
+        return error
 
 
 @dataclass(frozen=True)
@@ -76,6 +98,11 @@ class Replica:
         self._model = ""
         self._quiet_until = self._answered_at = -math.inf
         self._slots = asyncio.Semaphore(limits.slots)
+        self._seconds_to_leave = min(_SECONDS_TO_LEAVE, limits.timeout)
+        self._reloading, self._reloads, self._batches = asyncio.Lock(), 0, 0
+        self._substitutes: dict[str, WeightSnapshot] = {}
+        self.wants_weights: Future[WeightSnapshot] | None = None
+        """The trainer's thread is to stream it weights, and then say here which they were."""
         self.context: int | None = None
         self.serves_original_weights = False
         """Whether it was started on the model to sample from, which then has no label of ours."""
@@ -125,26 +152,45 @@ class Replica:
         return True
 
     async def load(self, weights: WeightSnapshot, wake: bool = False) -> None:
+        """Have the server load a copy that is in a folder."""
+        await self.prepare(weights, wake)
+        async with self._connect() as client:
+            with self._taking(weights):
+                await self._retry(partial(client.load, weights))
+        await self.check_holds(weights)
+
+    async def prepare(self, weights: WeightSnapshot, wake: bool) -> None:
         async with self._connect() as client:
             if wake:
                 await self._retry(client.wake)
-            try:
-                if not (self._process or self._to_restore):
+            if not (self._process or self._to_restore):
+                with self._taking(weights):
                     await self._check_can_load(client, weights)
-                await self._retry(partial(client.load, weights))
-            except CallTimeout:
-                raise
-            except CallError as error:
-                needs = f"It must be able to read {weights.folder}, and needs {client.requirements}"
-                advice = "" if self._process or error.status == 401 else f". {needs}"
-                reason = f"did not take the weights: it {error}{advice}"
-                raise CallError(reason, status=error.status) from None
-            if not await self._retry(partial(client.holds, weights)):
-                raise CallError(
-                    f"serves stale weights: it was sent version {weights.version}, and does not "
-                    "have it. No other program may send it weights, and the address must be that "
-                    "of one replica, not of a load balancer"
-                )
+
+    async def transfer(self, step: Callable[[EngineClient], Awaitable[T]]) -> T:
+        """Take one step of a transfer. It is not retried, since others take it at the same time."""
+        try:
+            async with self._connect(self._limits.timeout) as client:
+                with parsing_reply():
+                    return await step(client)
+        except CallError as error:
+            limit = " (engine.timeout)" if isinstance(error, CallTimeout) else ""
+            reason = f"did not take the weights: it {error}{limit}"
+            raise CallError(reason, status=error.status) from None
+
+    async def attempt(self, step: Callable[[EngineClient], Awaitable[Any]]) -> None:
+        """Tidy up, if the server still answers."""
+        with suppress(CallError, TimeoutError), parsing_reply():
+            async with asyncio.timeout(self._seconds_to_leave), self._connect() as client:
+                await step(client)
+
+    async def check_holds(self, weights: WeightSnapshot) -> None:
+        if not await self.holds(weights):
+            raise CallError(
+                f"serves stale weights: it was sent version {weights.version}, and does not "
+                "have it. No other program may send it weights, and the address must be that "
+                "of one replica, not of a load balancer"
+            )
 
     async def sleep(self) -> None:
         async with self._connect() as client:
@@ -155,16 +201,22 @@ class Replica:
     ) -> list[Response]:
         """Return responses, once the server has held the weights until the last of them."""
         for _ in range(_LOADS_PER_BATCH):
+            async with self._reloading:
+                held, reloads = self._substitutes.get(weights.label, weights), self._reloads
+                self._batches += 1
             try:
-                responses = await self.sample_unchecked(requests, params, weights)
+                responses = await self.sample_unchecked(requests, params, held)
             except CallError as error:  # A lost adapter shows as a refusal.
-                if error.retry or await self._holds(weights):
+                if error.retry or await self.holds(held):
                     raise
             else:
-                if await self._holds(weights):
+                if await self.holds(held):
                     return responses
-            log.warning("Sending the weights again to %s, which has lost them.", self.name)
-            await self.load(weights)
+            finally:
+                self._batches -= 1
+            async with self._reloading:
+                if reloads == self._reloads:
+                    await self._reload(weights)
         raise CallError("keeps going back to stale weights. No other program may send it any")
 
     async def sample_unchecked(
@@ -191,18 +243,45 @@ class Replica:
 
     async def leave(self, owner: str, wake: bool) -> None:
         """Hand a user's server back as it was found, if it still answers."""
-        seconds = min(_SECONDS_TO_LEAVE, self._limits.timeout)
-        with suppress(CallError, TimeoutError), parsing_reply():
-            async with asyncio.timeout(seconds), self._connect() as client:
-                if wake:
-                    await client.wake()
-                await client.unload(owner)
+
+        async def unload(client: EngineClient) -> None:
+            if wake:
+                await client.wake()
+            await client.unload(owner)
+
+        await self.attempt(unload)
         if self._to_restore:
             try:
-                await self._restore(self._to_restore, wake, seconds)
+                await self._restore(self._to_restore, wake, self._seconds_to_leave)
             except CallError as error:
                 stale = "which may still hold the weights that it was sent"
                 log.warning("engine: restart %s, %s: it %s.", self.name, stale, error)
+
+    async def _reload(self, weights: WeightSnapshot) -> None:
+        """Other batches end first. Or they would find the label, and keep stale responses."""
+        while self._batches:
+            await asyncio.sleep(self._probe_interval / 8)
+        log.warning("Sending the weights again to %s, which has lost them.", self.name)
+        if weights.is_streamed:  # There is no copy, and the trainer may have moved on.
+            self.wants_weights = future = Future[WeightSnapshot]()
+            self._substitutes = {weights.label: await asyncio.wrap_future(future)}
+        else:
+            await self.load(weights)
+        self._reloads += 1
+
+    @contextmanager
+    def _taking(self, weights: WeightSnapshot) -> Iterator[None]:
+        """Say what a user's server needs, if it refuses the weights."""
+        try:
+            yield
+        except CallTimeout:
+            raise
+        except CallError as error:
+            reads = f"must be able to read {weights.folder}, and " * (weights.route == "disk")
+            needs = f". It {reads}needs {self._engine.requirements}"
+            advice = "" if self._process or error.status == 401 else needs
+            reason = f"did not take the weights: it {error}{advice}"
+            raise CallError(reason, status=error.status) from None
 
     async def _check_can_load(self, client: EngineClient, weights: WeightSnapshot) -> None:
         """Check that a user's server has an adapter's base, or can get its weights back later."""
@@ -223,6 +302,8 @@ class Replica:
                 f"{why}. Start it on a folder that holds them, or remove engine.url."
             )
         self._to_restore = original
+        if label.startswith(LABEL_PREFIX):  # A run may have been killed in the middle of one.
+            await client.abandon_transfer()
 
     async def _restore(self, original: OriginalModel, wake: bool, seconds: float) -> None:
         if reason := await self._probe():
@@ -231,11 +312,12 @@ class Replica:
         async with self._connect() as client:
             if wake:
                 await self._retry(client.wake, seconds)
+            await self._retry(client.abandon_transfer, seconds)
             await self._retry(partial(client.load_model, original.label, original.path), seconds)
             if await self._retry(client.model_label, seconds) != original.label:
                 raise CallError("did not load it")
 
-    async def _holds(self, weights: WeightSnapshot) -> bool:
+    async def holds(self, weights: WeightSnapshot) -> bool:
         if self.serves_original_weights and not weights.is_adapter:
             return True
         async with self._connect() as client:
@@ -286,10 +368,9 @@ class Replica:
         self._answered_at = time.monotonic()
         return None
 
-    def _unavailable(self, reason: str) -> ServiceUnavailable:
-        then = f"See {self._process.log}. The" if self._process else "Once it works, the"
-        message = f"engine: {self.name} {reason}. {then} same command resumes the run."
-        return ServiceUnavailable(message)
+    def _unavailable(self, reason: str) -> EngineFailure:
+        log = self._process.log if self._process else None
+        return EngineFailure.of(f"{self.name} {reason}", log)
 
     @asynccontextmanager
     async def _connect(self, timeout: float = 0.0) -> AsyncIterator[EngineClient]:

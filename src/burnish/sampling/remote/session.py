@@ -1,4 +1,4 @@
-"""Send jobs to the servers as they come. No thread of ours has to drive them."""
+"""Send jobs to the servers as they come. Only a replica that has lost its weights needs `step`."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -43,10 +43,14 @@ class RemoteSession(Session):
             job.future.add_done_callback(partial(self._forget, sent))
             sent.add_done_callback(partial(self._finish, job))
 
+    def step(self) -> bool:
+        return self._pool.step()
+
     def drain(self) -> None:
         """Wait until every job that was submitted has ended."""
         while wait(self._unfinished.copy(), POLL_SECONDS).not_done and self._unfinished:
             interrupt.check()
+            self.step()
 
     def _split(self, request: Request, job: Job) -> list[GenerateRequest]:
         images = self._with_images(request) if request.images else None

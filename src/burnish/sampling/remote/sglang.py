@@ -2,15 +2,24 @@
 
 import json
 import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
+from safetensors.torch import load
+
+from burnish.models.lora.files import ADAPTER_WEIGHTS
 from burnish.sampling.protocol import SamplingParams
 from burnish.sampling.remote import client
+from burnish.sampling.remote.buckets import DEVICE_ARGUMENT, Bucket, Handle
 from burnish.utils.calls import CallError
 from burnish.utils.errors import InputError
 
 _SLEEP_OPTIONS = ("enable_memory_saver", "enable_weights_cpu_backup")
+_FROM_TENSOR = "/update_weights_from_tensor"
+_BEGUN = "-begun"  # It follows the label until the first bucket has been loaded.
 
 # It refuses an adapter that has any other layer.
 _ADAPTED = {
@@ -29,6 +38,8 @@ class SglangClient(client.EngineClient):
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
     }
     key_variable = "SGLANG_ADMIN_API_KEY"
+    routes = ("disk", "nccl", "ipc", "http")
+    nccl_env: ClassVar = {"NCCL_CUMEM_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     fraction_is_of_free_memory = True
     requirements = (
         f"the same {key_variable} as Burnish has, and for adapters --enable-lora, "
@@ -55,6 +66,7 @@ class SglangClient(client.EngineClient):
             "enable-lora": bool(spec.lora_rank),
             "max-lora-rank": spec.lora_rank,
             "lora-target-modules": spec.lora_rank and "all",
+            "load-format": None if spec.route == "disk" else "dummy",
             "trust-remote-code": spec.trust_remote_code,
         }
         options |= {name.replace("_", "-"): spec.sleeps for name in _SLEEP_OPTIONS}
@@ -180,11 +192,99 @@ class SglangClient(client.EngineClient):
     async def model_label(self) -> str:
         return (await self.get("/model_info"))["weight_version"]
 
-    async def _load_adapter(self, name: str, folder: str) -> None:
-        await self.post("/load_lora_adapter", lora_name=name, lora_path=folder)
+    async def world_size(self) -> int:
+        info = await self.get("/server_info")
+        return info["tp_size"] * info["pp_size"]
+
+    async def join_group(
+        self, group: str, address: Mapping[str, Any], first_rank: int, size: int
+    ) -> None:
+        place = {"group_name": group, "rank_offset": first_rank, "world_size": size}
+        await self.post("/init_weights_update_group", **address, **place)
+
+    async def leave_group(self, group: str) -> None:
+        await self.post("/destroy_weights_update_group", group_name=group)
+
+    async def begin_transfer(self, route: str, label: str) -> None:
+        await self._set_label(label + _BEGUN)
+        await self.post("/begin_weight_update")
+
+    async def receive(self, bucket: Bucket, group: str, label: str) -> None:
+        await self._load_bucket(
+            "/update_weights_from_distributed",
+            label,
+            names=[entry.name for entry in bucket.entries],
+            dtypes=[entry.dtype_name for entry in bucket.entries],
+            shapes=[entry.shape for entry in bucket.entries],
+            group_name=group,
+        )
+
+    async def read_shared(self, bucket: Bucket, handles: Sequence[Handle], label: str) -> None:
+        copies = [_flattened(bucket, _SharedTensor(handle)) for handle in handles]
+        await self._load_bucket(_FROM_TENSOR, label, serialized_named_tensors=copies)
+
+    async def read_inline(self, bucket: Bucket, label: str) -> None:
+        copies = [_flattened(bucket, bucket.data)] * await self.world_size()
+        await self._load_bucket(_FROM_TENSOR, label, serialized_named_tensors=copies)
+
+    async def finish_transfer(self, label: str) -> None:
+        await self.post("/end_weight_update")
+        # Only a bucket that it has loaded gives it this label. Without one, it counts as stale.
+        if await self.model_label() == label + client.PARTIAL:
+            await self._set_label(label)
+
+    async def abandon_transfer(self) -> None:
+        if (await self.model_label()).endswith((_BEGUN, client.PARTIAL)):
+            with suppress(CallError):  # None was open, or it lacks half of a fused weight.
+                await self.post("/end_weight_update")
+
+    async def _load_bucket(self, route: str, label: str, **body: Any) -> None:
+        version = label + client.PARTIAL
+        await self.post(
+            route, load_format="flattened_bucket", flush_cache=True, weight_version=version, **body
+        )
+
+    async def _set_label(self, label: str) -> None:
+        await self.post("/update_weight_version", new_version=label, abort_all_requests=False)
+
+    async def _load_adapter(self, weights: client.WeightSnapshot) -> None:
+        name, folder = weights.label, weights.folder
+        if weights.route == "disk":
+            await self.post("/load_lora_adapter", lora_name=name, lora_path=str(folder))
+            return
+        tensors = client.pickled(load((folder / ADAPTER_WEIGHTS).read_bytes()))
+        await self.post(
+            "/load_lora_adapter_from_tensors",
+            lora_name=name,
+            config_dict=json.loads((folder / "adapter_config.json").read_bytes()),
+            serialized_named_tensors=[tensors] * await self.world_size(),
+        )
 
     async def _unload_adapter(self, name: str) -> None:
         await self.post("/unload_lora_adapter", lora_name=name)
+
+
+class _SharedTensor:
+    """It unpickles as the handle's tensor. SGLang numbers its GPUs otherwise, and takes a UUID."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = list(self._handle.arguments)
+        arguments[DEVICE_ARGUMENT] = self._handle.gpu_uuid
+        return self._handle.rebuild, tuple(arguments)
+
+
+def _flattened(bucket: Bucket, data: Any) -> str:
+    """It unpickles only the classes on its list, and reads an entry by its attributes."""
+    entries = [
+        SimpleNamespace(
+            name=name, dtype=dtype, shape=shape, start_idx=start, end_idx=stop, numel=stop - start
+        )
+        for name, dtype, shape, start, stop in bucket.entries
+    ]
+    return client.pickled({"flattened_tensor": data, "metadata": entries})
 
 
 def _input_logprobs(post: client.Post, **body: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from burnish.batch.episode import Routing
 from burnish.batch.routing import decode_routing
 from burnish.sampling.protocol import SamplingParams
 from burnish.sampling.remote import client
+from burnish.sampling.remote.buckets import Bucket, Handle
 from burnish.utils.calls import CallError
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -19,6 +21,7 @@ _LOWEST_TEMPERATURE = 0.01
 # are fused under a name that no adapter can have.
 _UNADAPTED = {"kv_b_proj", "wk", "weights_proj"}
 _NO_ROUTE = (403, 404)
+_NO_LIMIT = 2**62
 _PINNED = re.compile(r"\brevision=(?!None,|main,)")
 
 
@@ -31,6 +34,13 @@ class VllmClient(client.EngineClient):
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     }
     key_variable = "VLLM_API_KEY"
+    routes = ("disk", "nccl", "ipc")
+    # It unpickles handles only with the first, under which it also accepts pickles on the sockets
+    # between its own processes. The second puts those out of other users' reach.
+    ipc_env: ClassVar = {
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+        "VLLM_RPC_BASE_PATH": client.PRIVATE_FOLDER,
+    }
     takes_images = True
     requirements = (
         "VLLM_SERVER_DEV_MODE=1, and for adapters VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
@@ -60,6 +70,9 @@ class VllmClient(client.EngineClient):
             "trust-remote-code": spec.trust_remote_code,
             "disable-uvicorn-access-log": True,
         }
+        if spec.route != "disk":
+            backend = json.dumps({"backend": spec.route})
+            options |= {"load-format": "dummy", "weight-transfer-config": backend}
         return ["serve", spec.model, *client.flags(options)]
 
     @staticmethod
@@ -188,9 +201,7 @@ class VllmClient(client.EngineClient):
         )
         if not (reply and reply["results"]):
             return  # No worker has answered. Without the label, its weights count as stale.
-        if not (await self.post("/reset_prefix_cache"))["success"]:
-            raise CallError("cannot reset its cache while it serves other requests")
-        await self.post("/reset_encoder_cache")  # It keeps images' features, whatever the weights.
+        await self._reset_caches()
         await self.post("/update_weight_version", new_version=label)
 
     async def original_model(self) -> client.OriginalModel | None:
@@ -206,11 +217,75 @@ class VllmClient(client.EngineClient):
     async def model_label(self) -> str:
         return (await self.get("/weight_info"))["weight_version"]
 
-    async def _load_adapter(self, name: str, folder: str) -> None:
+    async def world_size(self) -> int:
+        return (await self.get("/get_world_size"))["world_size"]
+
+    async def join_group(
+        self, group: str, address: Mapping[str, Any], first_rank: int, size: int
+    ) -> None:
+        # With no limit on its buffer, it takes all that a request names from one broadcast.
+        packing = {"packed": True, "packed_buffer_size_bytes": _NO_LIMIT}
+        info = {**address, **packing, "rank_offset": first_rank, "world_size": size}
+        try:
+            await self.post("/init_weight_transfer_engine", init_info=info)
+        except CallError as error:
+            if not error.status:
+                raise
+            needs = """It needs --weight-transfer-config '{"backend": "nccl"}', and other GPUs"""
+            raise CallError(f"{error}. {needs} than rank 0's", status=error.status) from None
+
+    async def leave_group(self, group: str) -> None:
+        """It has no such route, and drops a group when it joins the next."""
+
+    async def begin_transfer(self, route: str, label: str) -> None:
+        if route == "ipc":
+            await self.post("/init_weight_transfer_engine", init_info={"packed": True})
+        await self.post("/update_weight_version", new_version=label + client.PARTIAL)
+        await self.post("/pause")  # Its layers are empty until the end, so a request would kill it.
+        await self.post("/start_weight_update")
+
+    async def receive(self, bucket: Bucket, group: str, label: str) -> None:
+        await self.post("/update_weights", update_info=_describe(bucket))
+
+    async def read_shared(self, bucket: Bucket, handles: Sequence[Handle], label: str) -> None:
+        by_gpu = {handle.gpu_uuid: handle.arguments for handle in handles}
+        sizes = [entry.stop - entry.start for entry in bucket.entries]
+        shared = {"ipc_handles_pickled": client.pickled(by_gpu), "tensor_sizes": sizes}
+        await self.post("/update_weights", update_info=_describe(bucket) | shared)
+
+    async def finish_transfer(self, label: str) -> None:
+        await self.post("/finish_weight_update")
+        await self._reset_caches()
+        await self.post("/resume")
+        await self.post("/update_weight_version", new_version=label)
+
+    async def abandon_transfer(self) -> None:
+        if (await self.model_label()).endswith(client.PARTIAL):
+            # A failed bucket closes the transfer, but the layers stay empty until one finishes.
+            for route in ("/start_weight_update", "/finish_weight_update"):
+                with suppress(CallError):
+                    await self.post(route)
+            await self.post("/resume")
+
+    async def _reset_caches(self) -> None:
+        if not (await self.post("/reset_prefix_cache"))["success"]:
+            raise CallError("cannot reset its cache while it serves other requests")
+        await self.post("/reset_encoder_cache")  # It keeps images' features, whatever the weights.
+
+    async def _load_adapter(self, weights: client.WeightSnapshot) -> None:
+        name, folder = weights.label, str(weights.folder)
         await self.post("/v1/load_lora_adapter", lora_name=name, lora_path=folder)
 
     async def _unload_adapter(self, name: str) -> None:
         await self.post("/v1/unload_lora_adapter", lora_name=name)
+
+
+def _describe(bucket: Bucket) -> dict[str, Any]:
+    return {
+        "names": [entry.name for entry in bucket.entries],
+        "dtype_names": [entry.dtype_name for entry in bucket.entries],
+        "shapes": [entry.shape or (1,) for entry in bucket.entries],  # It cannot unpack a scalar.
+    }
 
 
 def _logprobs_mode(params: SamplingParams) -> str:

@@ -1,0 +1,68 @@
+"""The worker as servers need it, with each call made on every rank."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from burnish.batch import Episode
+from burnish.models.save import save_policy
+from burnish.sampling.remote import buckets
+from burnish.sampling.remote.buckets import Bucket
+from burnish.trainer.worker import Worker
+
+_streams: dict[Worker, Iterator[Bucket]] = {}
+"""Each rank's place in a sync that is under way."""
+
+
+@dataclass(frozen=True)
+class ServedWorker:
+    worker: Worker
+
+    @property
+    def version(self) -> int:
+        return self.worker.optimizer.steps
+
+    def save_weights(self, folder: Path) -> None:
+        self.worker.save_weights(folder)
+
+    def save_metadata(self, folder: Path) -> None:
+        save_policy(self.worker.policy, self.worker.config.model, folder, weights=False)
+
+    def buckets(self, gpus: Sequence[int] = (), zeros: bool = False) -> Generator[Bucket]:
+        """Each bucket is a call of its own, so no rank is in a collective when a server fails."""
+        try:
+            while bucket := self.worker.on_every_rank(_next_bucket, gpus, zeros):
+                yield bucket
+                del bucket
+        finally:
+            self.worker.on_every_rank(_end_stream)
+
+    def logprobs(self, episode: Episode, temperature: float) -> list[float]:
+        (outputs,) = self.worker.on_every_rank(Worker.forward, [episode], temperature)
+        return outputs[:, 0].tolist()
+
+    def make_room(self, release_cache: bool) -> None:
+        self.worker.on_every_rank(Worker.offload)
+        if release_cache:
+            self.worker.on_every_rank(Worker.release_memory)
+
+
+def _next_bucket(worker: Any, gpus: Sequence[int], zeros: bool) -> Bucket | None:
+    if worker not in _streams:
+        _streams[worker] = buckets.pack(worker.stream_weights())
+    if (bucket := next(_streams[worker], None)) is None:
+        return None
+    if zeros:
+        bucket.data.zero_()
+    # Every rank has gathered the bucket on its own GPU. Rank 0 copies it to those without a rank.
+    own = (gpu for gpu in gpus if worker.rank == (gpu if gpu < worker.config.per_node else 0))
+    handles = {gpu: buckets.share(bucket.data, gpu) for gpu in own}
+    if gpus and worker.config.parallel.processes > 1:
+        handles = {gpu: h for part in worker.cluster.gather(handles) for gpu, h in part.items()}
+    return replace(bucket, handles=handles)
+
+
+def _end_stream(worker: Worker) -> None:
+    _streams.pop(worker, None)
+    buckets.free_shared()
