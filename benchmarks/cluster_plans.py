@@ -54,6 +54,11 @@ RECIPES = {
     "dapo-32b-32gpu": ("32b", "32xH100"),
 }
 """Each recipe's shape and target."""
+_SAVINGS = {
+    "tiled_feed_forward": "tiled",
+    "gradient_checkpointing": "checkpointed",
+    "offload_activations": "offloaded",
+}
 
 
 def stand_ins(folder: Path, shape: str, tokenizer: Any, prompt: str) -> list[str]:
@@ -61,7 +66,7 @@ def stand_ins(folder: Path, shape: str, tokenizer: Any, prompt: str) -> list[str
     folder /= shape
     transformers.AutoConfig.for_model(**SHAPES[shape], dtype="bfloat16").save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    rows = "".join(f'{{"prompt": "{n}: {prompt}", "solution": 1}}\n' for n in range(600))
+    rows = "".join(f'{{"prompt": "{n}: {prompt}", "solution": 1}}\n' for n in range(100))
     (folder / "rows.jsonl").write_text(rows)
     return [f"model.name={folder}", f"data.train={folder / 'rows.jsonl'}"]
 
@@ -69,7 +74,7 @@ def stand_ins(folder: Path, shape: str, tokenizer: Any, prompt: str) -> list[str
 def plans(folder: Path, tokenizer: Any, prompt: str) -> dict[str, burnish.PlanReport]:
     return {
         name: burnish.plan(name, stand_ins(folder, shape, tokenizer, prompt), target=target)
-        for name, (shape, target) in [*RECIPES.items()][:3]
+        for name, (shape, target) in RECIPES.items()
     }
 
 
@@ -77,13 +82,35 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         reports = plans(Path(folder), tokenizer, "Find the sum. " * 50)
-    print("| Recipe | Peak, GiB | Micro-batch | Recomputes layers | Sent in a step, GiB |")
-    print("|---|---|---|---|---|")
+    times = "Sampling, s | Compute, s | Communication, s"
+    print(f"| Recipe | Layout | Micro-batch | Peak, GiB | Sent, GiB | {times} |")
+    print("|---" * 8 + "|")
     for name, report in reports.items():
-        train, peak = report.recipe["train"], report.peak_bytes / 2**30
-        recomputes = "yes" if train["gradient_checkpointing"] else "no"
-        sizes = f"{train['micro_batch_tokens']:,} | {recomputes}"
-        print(f"| `{name}` | {peak:.1f} | {sizes} | {report.traffic_bytes / 2**30:,.0f} |")
+        seconds = (report.step_parts[part] for part in ("sampling", "compute", "communication"))
+        sizes = f"{report.peak_bytes / 2**30:.1f}", f"{report.traffic_bytes / 2**30:,.0f}"
+        cells = (
+            f"`{name}`",
+            _layout(report),
+            _micro_batch(report),
+            *sizes,
+            *map("{:.0f}".format, seconds),
+        )
+        print(f"| {' | '.join(cells)} |")
+
+
+def _layout(report: burnish.PlanReport) -> str:
+    parallel, engine = report.recipe["parallel"], report.recipe["engine"]
+    words = [f"`shard: {parallel['shard']}`"] * (parallel["processes"] > 1)
+    words += [f"`expert: {parallel['expert']}`"] * (parallel["expert"] not in ("auto", 1))
+    words += [f"{part} offloaded" for part in parallel["offload_while_sampling"]]
+    servers = f"{engine['replicas']} x vLLM on {engine['tensor_parallel']}"
+    return ", ".join([*words, "local engine" if engine["name"] == "local" else servers])
+
+
+def _micro_batch(report: burnish.PlanReport) -> str:
+    train = report.recipe["train"]
+    savings = (word for name, word in _SAVINGS.items() if train[name])
+    return ", ".join([f"{train['micro_batch_tokens']:,}", *savings])
 
 
 if __name__ == "__main__":

@@ -220,7 +220,7 @@ def _train_as_rank(overrides: list[str], rank: int, port: int) -> None:
         RANK=str(rank),
         LOCAL_RANK=str(rank),
     )
-    _train([*overrides, "parallel.processes=2"])
+    _train(["parallel.shard=full", *overrides, "parallel.processes=2"])
 
 
 def _train_in_two_processes(overrides: list[str]) -> None:

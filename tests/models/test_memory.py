@@ -145,7 +145,7 @@ def test_a_long_context_gets_the_cheapest_savings_that_fit(offline, monkeypatch)
     assert [report.memory["host"] for report in reports] == [0, 0, 0, 16 * GIB, 16 * GIB]
     assert "16.00 GiB of CPU memory" in reports[-1].summary()
 
-    monkeypatch.setattr("burnish.runs.plan.memory.host_limit", lambda _: 8 * GIB)
+    monkeypatch.setattr("burnish.runs.plan.machine.host_limit", lambda: 8 * GIB)
     assert savings_of(plan(45)) == ["tiled", "gradient"]
     refused = plan(45, "train.offload_activations=true")
     assert not refused.fits and "need 16.00 GiB of CPU memory" in refused.advice[0]

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import burnish
 from benchmarks.gpu_report.inputs import QWEN_7B
 from burnish.cli.app import app
-from burnish.runs.plan import duration
+from burnish.runs.plan.machine import Rates
 from burnish.runs.plan.target import GPUS, Target, find_gpu
 from tests.helpers import tiny
 from tests.helpers.games import GAMES
@@ -55,7 +55,7 @@ def test_the_verdict_and_warnings_come_first_and_the_recipe_on_request(offline):
 
 
 def test_the_arithmetic_is_what_torch_counts_in_plain_transformers(offline, monkeypatch):
-    monkeypatch.setattr(duration.Rates, "of", lambda plan: duration.Rates(1.0, 1e30, 1e30))
+    monkeypatch.setattr(Rates, "of", lambda plan, gpu: Rates(1.0, 1e30, 1e30))
     write_rows("texts.jsonl", [{"text": f"{n:04}" * 5} for n in range(8)])
     recipe, settings = offline(), ["data.train=texts.jsonl"]
     report = burnish.plan(recipe, settings)
@@ -123,6 +123,8 @@ def test_a_trial_episode_is_played_for_a_target_without_weights(recipe, monkeypa
         ("8xH1000", [], "one of B200, H200"),
         ("0xH100", [], "is not known"),
         ("A100", [], "A100-80GB, A100-40GB"),
+        ("8xH100,fast", [], "neither the network's speed"),
+        ("8xH100,50GB/s", [], "such as 200Gb/s"),
         ("2xH100", ["parallel.processes=4"], "needs 4 GPUs, but the target is 2 x H100"),
         ("2xH100", ["engine={name: vllm, devices: [2]}"], "engine: it needs 3 GPUs"),
     ],
@@ -139,7 +141,9 @@ def test_a_target_is_not_taken_for_one_that_it_only_resembles(text):
 
 
 def test_gpus_are_found_by_their_own_and_their_drivers_names():
-    assert [Target.parse(f"2 x {gpu.name.lower()}") for gpu in GPUS] == [(2, gpu) for gpu in GPUS]
+    assert [Target.parse(f"2 x {gpu.name.lower()}") for gpu in GPUS] == [
+        Target(2, gpu) for gpu in GPUS
+    ]
     names = ["NVIDIA A100-SXM4-40GB", "NVIDIA H100 80GB HBM3", "NVIDIA L40S", "Tesla T4", "RTX4090"]
     assert [find_gpu(n).name for n in names] == ["A100-40GB", "H100", "L40S", "T4", "RTX-4090"]
     assert find_gpu("NVIDIA L40") is None

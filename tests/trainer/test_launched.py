@@ -11,9 +11,9 @@ from tests.helpers import reference
 pytestmark = pytest.mark.slow
 
 LAYOUTS = {
-    "fsdp": {},
+    "fsdp": {"shard": "full"},
     "ddp": {"shard": "none"},
-    "ulysses": {"sequence": 2},
+    "ulysses": {"sequence": 2, "shard": "full"},
     "zero2": {"strategy": "deepspeed", "stage": 2},
     "zero3": {"strategy": "deepspeed", "stage": 3},
 }

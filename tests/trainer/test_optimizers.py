@@ -220,7 +220,7 @@ def test_the_state_is_planned_for_and_a_run_resumes_exactly(offline, name):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("parallel={processes: 2}", "{} needs each weight whole"),
+        ("parallel={processes: 2, shard: full}", "{} needs each weight whole"),
         ("parallel={processes: 2, strategy: deepspeed, stage: 1}", "{} needs each weight whole"),
         ("optimizer.moment_dtype=bf16", "setting of adamw, not of {}"),
     ],

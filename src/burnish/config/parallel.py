@@ -16,7 +16,13 @@ _STRATEGY_SETTINGS = {
     "deepspeed": ("stage", "adam_offload", "secondary_size", "accumulate_dtype", "overlap"),
 }
 # A run stores these with any strategy and for one process, so they ask for nothing.
-_NEUTRAL = {"shard": "full", "expert": 1, "frozen_shards": 1}
+_NEUTRAL = {
+    "shard": "full",
+    "expert": 1,
+    "frozen_shards": 1,
+    "cpu_offload": False,
+    "offload_while_sampling": [],
+}
 
 
 class ParallelConfig(BaseConfig):
@@ -36,8 +42,8 @@ class ParallelConfig(BaseConfig):
     """The number of processes in a hybrid sharding group. `auto` is those of one node."""
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     """The dtype in which sharded gradients are reduced across processes."""
-    cpu_offload: bool = False
-    """With FSDP, keep the shards in CPU memory and run the optimizer on the CPU."""
+    cpu_offload: bool | Auto = "auto"
+    """With FSDP, keep the shards in CPU memory and update them there. `auto` is a last resort."""
     stage: Count = 2
     """ZeRO stage 1 shards the optimizer state, 2 also gradients, and 3 also weights."""
     adam_offload: bool = False
@@ -48,7 +54,7 @@ class ParallelConfig(BaseConfig):
     """With DeepSpeed, gradients are accumulated over micro-batches in this dtype."""
     overlap: bool = False
     """In ZeRO stages 2 and 3, overlap gradient reduction with the backward pass."""
-    offload_while_sampling: OneOrMore[OffloadTarget] = []
+    offload_while_sampling: OneOrMore[OffloadTarget] | Auto = "auto"
     """Offload any of weights, reference and optimizer to CPU memory during sampling."""
     timeout: Positive = 60.0
     """A process that sends no heartbeat for this many seconds is considered dead."""
@@ -67,6 +73,8 @@ class ParallelConfig(BaseConfig):
             raise ValueError("group needs shard: hybrid")
         if self.shard == "none" and (unused := self.changed(*_SHARDED_ONLY)):
             raise ValueError(f"{unused[0]} acts on shards, and shard is none")
+        if self.shard == "optimizer" and self.changed("cpu_offload"):
+            raise ValueError("cpu_offload needs shard: gradients, hybrid or full")
         return self
 
     @model_validator(mode="after")
@@ -94,7 +102,7 @@ class ParallelConfig(BaseConfig):
     @property
     def offloaded(self) -> list[OffloadTarget]:
         """The parts that are offloaded while sampling."""
-        return self.offload_while_sampling
+        return [] if self.offload_while_sampling == "auto" else self.offload_while_sampling
 
     @property
     def zero_stage(self) -> int:

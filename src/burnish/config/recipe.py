@@ -57,8 +57,10 @@ def _conflicts(recipe: Recipe) -> Iterator[str]:
 def trainer_conflicts(
     model: ModelConfig, optimizer: OptimizerConfig, parallel: ParallelConfig, precision: str
 ) -> Iterator[str]:
+    if parallel.shard == "auto" and not parallel.changed("group", "reduce_dtype", "cpu_offload"):
+        parallel = parallel.model_copy(update={"shard": "none"})  # That may yet be chosen.
     shards_state = parallel.shards_params or (
-        parallel.shard == "optimizer" and parallel.processes > 1
+        parallel.processes > 1 and parallel.shard == "optimizer"
     )
     if optimizer.name in ("adamw8bit", "muon") and (shards_state or parallel.zero_stage):
         yield (
@@ -73,12 +75,12 @@ def trainer_conflicts(
 
 
 def offload_conflicts(parallel: ParallelConfig, engine: EngineConfig) -> Iterator[str]:
-    parts, key = parallel.offload_while_sampling, "parallel.offload_while_sampling"
+    parts, key = parallel.offloaded, "parallel.offload_while_sampling"
     if "weights" in parts and not (engine.is_server or parallel.shards_params):
         yield f"{key}: here the local engine samples from the trainer's own weights. Remove weights"
     if parts and (ahead := engine.samples_ahead) and engine.sleep is not True:
         yield f"{key}: with {ahead}, training goes on during sampling. Set engine.sleep=true"
-    if parts and parallel.cpu_offload:
+    if parts and parallel.cpu_offload is True:
         yield f"{key}: with cpu_offload, the shards are always on the host. Remove one of them"
     if parallel.adam_offload and "optimizer" in parts:
         yield f"{key}: with adam_offload, the optimizer is always on the host. Remove one of them"

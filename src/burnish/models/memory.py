@@ -126,7 +126,9 @@ class MemoryEstimate:
             state = updated * group.trained / group.shards.size
             return group.count * self._itemsize, 4 * group.trained, state
         # Trained shards are fp32, and so their own masters.
-        fraction = self._local_fraction(self.sharding.settings.cpu_offload) / group.shards.size
+        fraction = (
+            self._local_fraction(self.sharding.settings.cpu_offload is True) / group.shards.size
+        )
         trained, frozen = fraction * group.trained, fraction * group.frozen
         return 4 * trained + frozen * self._itemsize, 4 * trained, self.moment_bytes * trained
 

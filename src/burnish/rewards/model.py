@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 
 from burnish.batch import Episode
 from burnish.config.rewards import MODEL_PREFIX, RewardConfig
@@ -15,7 +14,6 @@ from burnish.data.rows import BadRow
 from burnish.models import ModelSpec, load_frozen, open_trained
 from burnish.models.files.bases import holds_other_model
 from burnish.models.hf_config import context_length
-from burnish.models.load import frozen_bytes
 from burnish.models.logprobs import FrozenModel
 from burnish.rewards.base import NoScore, Reward, RewardContext, RewardInput, Score
 from burnish.templates import ChatTemplateError
@@ -59,9 +57,9 @@ class ModelReward(Reward):
         )
         """It is called when the model is first needed."""
 
-    @cached_property
-    def memory_bytes(self) -> int:
-        return frozen_bytes(self._source)
+    @property
+    def models(self) -> list[ModelSpec]:
+        return [self._source]
 
     def pin(self) -> None:
         """Read it from files that its own run will not replace or prune."""

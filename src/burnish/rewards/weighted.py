@@ -68,8 +68,9 @@ class WeightedRewards:
         return {reward.name: reward.fingerprint for reward in self._rewards}
 
     @property
-    def memory_bytes(self) -> int:
-        return sum(getattr(reward, "memory_bytes", 0) for reward in self._rewards)
+    def models(self) -> list[Any]:
+        """The `ModelSpec` of each reward model that is loaded here."""
+        return [model for reward in self._rewards for model in getattr(reward, "models", ())]
 
     def pin_models(self) -> None:
         for reward in self._rewards:

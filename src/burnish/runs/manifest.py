@@ -41,6 +41,10 @@ _ONLY_COPIED = (
     " Burnish 0.1 began this run, and read some rows differently. If the data was only copied, "
     "`touch {}` marks it as no newer than the run."
 )
+_LATER_AUTO = {
+    "parallel": ("shard", "cpu_offload", "offload_while_sampling"),
+    "engine": ("replicas", "tensor_parallel"),
+}
 _PACKAGES = ("burnish", "torch", "transformers", "tokenizers", "peft", "numpy", "math-verify")
 
 
@@ -102,6 +106,20 @@ def stored_recipe(manifest: Mapping[str, Any]) -> Recipe:
     )
 
 
+def earlier_choices(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a run chose. One that began before a setting had `auto` chose what it used."""
+    recipe = manifest["recipe"]
+    used: dict[str, Any] = {}
+    for name in {"tiled_feed_forward", "offload_activations"} - recipe["train"].keys():
+        used[f"train.{name}"] = False
+    if "expert" not in recipe.get("parallel", {}):
+        used |= {"parallel.expert": 1, "parallel.frozen_shards": 1}
+        for section, names in _LATER_AUTO.items():
+            stored = recipe.get(section, {})
+            used |= {f"{section}.{name}": stored[name] for name in names if name in stored}
+    return used | manifest["choices"]
+
+
 def check_resumable(
     earlier: Mapping[str, Any],
     now: Mapping[str, Any],
@@ -116,7 +134,7 @@ def check_resumable(
     sums = earlier.get("variables", {})
     moved = {name for name, value in now["variables"].items() if sums.get(name, value) != value}
     before = unredact(stored_form(stored_recipe(earlier)), moved)
-    changed = changes_on_resume(before, unredact(now["recipe"]), earlier["choices"])
+    changed = changes_on_resume(before, unredact(now["recipe"]), earlier_choices(earlier))
     longer = now["steps"] > earlier["steps"]
     refused = {c.key: str(c) for c in changed if not c.allowed(longer)}
     anew = _read_anew(earlier, now, folder)

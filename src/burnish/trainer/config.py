@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal
@@ -20,9 +21,14 @@ from burnish.models.shape import measure_shape
 from burnish.models.sharding import ShardingPlan
 from burnish.models.spec import locate_recorded
 from burnish.models.tokenizer import PromptDefaults
+from burnish.models.traffic import Passes, predict_traffic
+from burnish.trainer.layouts import layout_choices
 from burnish.trainer.optimizer import check_optimizer, state_bytes
+from burnish.trainer.parallel.checks import check_layout
 from burnish.trainer.sizes import (
+    CHECKPOINTING,
     MICRO_BATCH,
+    TILING,
     MemoryPlan,
     as_fields,
     asked_in,
@@ -101,18 +107,21 @@ def resolve_config(
     for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
     check_optimizer(settings, hardware)
-    parallel = parallel.resolved()
     length = default_length(spec) if sizes.max_length == "auto" else sizes.max_length
     if length > (context := context_length(spec.config) or length):
         raise InputError(f"max_length: {length} is beyond the model's context of {context} tokens.")
+    check_layout(parallel, spec, hardware)
     estimate = estimate_memory(spec, hardware, settings, parallel, per_node)
+    # The script may yet ask for a local sampler.
+    layouts = layout_choices(parallel, spec, hardware, settings, per_node, samples_locally=True)
+    parallel, memory = _fastest_layout(estimate, [*layouts] or [parallel], sizes, length)
     return TrainerConfig(
         model=spec,
         hardware=hardware,
         optimizer=settings,
         max_length=length,
         longest=length,
-        **as_fields(_fastest_that_fits(estimate, sizes, length, per_node)),
+        **as_fields(memory.sizes),
         seed=sizes.seed,
         parallel=parallel,
         per_node=per_node,
@@ -129,25 +138,33 @@ def estimate_memory(
     image_fraction: float = 0.0,
 ) -> MemoryEstimate:
     quantization = model.settings.quantization if model.settings.lora else "none"
-    sharding = ShardingPlan(parallel, per_node)
+    sharding = ShardingPlan(parallel.resolved(), per_node)
     shape = measure_shape(model)
     moments = state_bytes(optimizer, shape) / shape.trainable
     return MemoryEstimate(shape, hardware, quantization, image_fraction, sharding, moments)
 
 
-def _fastest_that_fits(
-    estimate: MemoryEstimate, train: TrainConfig, max_length: int, per_node: int
-) -> dict[str, Any]:
-    limits = memory_limit(estimate.hardware, per_node), host_limit(per_node)
-
-    def predict(sizes: dict[str, Any]) -> MemoryPlan:
-        # A length that was asked for is expected, and a sequence is never split.
-        whole = 0 if train.max_length == "auto" else max_length
-        tokens = max(sizes[MICRO_BATCH], math.ceil(whole / estimate.sharding.settings.sequence))
-        work = workload(sizes, tokens, min(tokens, max_length))
-        return MemoryPlan(sizes, estimate.parts(work), *limits)
-
-    memory = first_that_fits(map(predict, size_choices(estimate, asked_in(train))))
+def _fastest_layout(
+    estimate: MemoryEstimate, layouts: Sequence[ParallelConfig], train: TrainConfig, length: int
+) -> tuple[ParallelConfig, MemoryPlan]:
+    """With no batch size to go by, take the least recomputation, and then the least traffic."""
+    # Only a sampler with weights of its own lets the trainer's be offloaded.
+    layouts = [
+        layout for layout in layouts if layout.shards_params or "weights" not in layout.offloaded
+    ] or layouts
+    found = []
+    for layout in map(ParallelConfig.resolved, layouts):
+        model = replace(estimate, sharding=replace(estimate.sharding, settings=layout))
+        memory = _fastest_sizes(model, train, length)
+        tokens = memory.sizes[MICRO_BATCH]
+        sent = predict_traffic(model, Passes(tokens, 1, updates=0)).total / tokens
+        # Half of the device stays free between passes, where it can, for a sampler.
+        is_crowded = memory.peak - memory.parts["activations"] > memory.limit / 2
+        is_crowded &= not layout.shards_params and estimate.hardware.device.type == "cuda"
+        recomputed = [memory.sizes[key] for key in (CHECKPOINTING, TILING)]
+        rank = (0, layout.cpu_offload, is_crowded, recomputed, sent)
+        found.append((rank if memory.has_room else (1, memory.overuse), layout, memory))
+    _, layout, memory = min(found, key=itemgetter(0))
     if not memory.fits_host:
         raise InputError(f"{memory.host_shortage} Set offload_activations to auto.")
     if not memory.fits:
@@ -155,7 +172,21 @@ def _fastest_that_fits(
             f"Training needs about {format_gib(memory.peak)} of memory, but the device has "
             f'{format_gib(memory.limit)}. Try lora={{"rank": 16}}, and then quantization="nf4".'
         )
-    return memory.sizes
+    return layout, memory
+
+
+def _fastest_sizes(estimate: MemoryEstimate, train: TrainConfig, max_length: int) -> MemoryPlan:
+    per_node = estimate.sharding.per_node
+    limit, room = memory_limit(estimate.hardware, per_node), host_limit()
+
+    def predict(sizes: dict[str, Any]) -> MemoryPlan:
+        # A length that was asked for is expected, and a sequence is never split.
+        whole = 0 if train.max_length == "auto" else max_length
+        tokens = max(sizes[MICRO_BATCH], math.ceil(whole / estimate.sharding.settings.sequence))
+        parts = estimate.parts(workload(sizes, tokens, min(tokens, max_length)))
+        return MemoryPlan(sizes, parts, limit, {"activations": parts["host"] * per_node}, room)
+
+    return first_that_fits(map(predict, size_choices(estimate, asked_in(train))))
 
 
 def default_length(model: ModelSpec) -> int:

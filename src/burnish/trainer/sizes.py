@@ -1,8 +1,9 @@
 """Choose the micro-batch size and the ways of saving memory that are left to `auto`."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,25 +52,49 @@ class MemoryPlan:
     """The settings, by their keys, with no auto left."""
     parts: dict[str, int]
     limit: int
+    host: dict[str, int]
+    """What a node keeps in CPU memory beside its GPUs."""
     host_limit: float
-    """The CPU memory that a process may fill with offloaded activations and routing."""
+    engine: dict[str, int] = field(default_factory=dict)
+    """What each GPU of an inference server holds."""
+    serving_peak: int = 0
+    """What a training GPU holds while servers are awake, with any that shares it."""
+    engine_shortage: int = 0
+    """What a server needs on each GPU, if that is more than it is given."""
 
-    @property
+    @cached_property
     def peak(self) -> int:
-        return peak_bytes(self.parts)
+        awake = self.parts.get("engine", 0) if self.serving_peak else 0
+        return max(peak_bytes(self.parts) - awake, self.serving_peak)
 
     @property
     def fits_host(self) -> bool:
-        return self.parts["host"] <= self.host_limit
+        return sum(self.host.values()) <= self.host_limit
 
     @property
     def host_shortage(self) -> str:
-        needed, room = format_gib(self.parts["host"]), format_gib(int(self.host_limit))
-        return f"Activations and routing need {needed} of CPU memory, but a process has {room}."
+        needed, room = format_gib(sum(self.host.values())), format_gib(int(self.host_limit))
+        uses = ", and ".join(name for name, size in self.host.items() if size).capitalize()
+        return f"{uses} need {needed} of CPU memory, but a node can spare {room}."
+
+    @property
+    def shortages(self) -> tuple[bool, bool, bool]:
+        return not self.fits_host, self.engine_shortage > 0, self.peak > self.limit
 
     @property
     def fits(self) -> bool:
-        return self.peak <= self.limit and self.fits_host
+        return not any(self.shortages)
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it leaves room for the error of the prediction."""
+        return self.fits and self.peak <= USABLE_MEMORY * self.limit
+
+    @property
+    def overuse(self) -> float:
+        """A measure of how far it is from having room, in fractions of each kind of memory."""
+        host = max(0, sum(self.host.values()) / self.host_limit - 1)
+        return host + max(USABLE_MEMORY, self.peak / self.limit) + self.engine_shortage / self.limit
 
 
 def memory_limit(hardware: Hardware, per_node: int) -> int:
@@ -77,19 +102,26 @@ def memory_limit(hardware: Hardware, per_node: int) -> int:
     return hardware.memory_bytes // (per_node if hardware.device.type == "cpu" else 1)
 
 
-def host_limit(per_node: int) -> float:
+def host_limit() -> float:
     """Without a GPU here, a plan that offloads is for a machine of which nothing is known."""
-    return USABLE_MEMORY * host_memory_bytes() / per_node if torch.cuda.is_available() else math.inf
+    return USABLE_MEMORY * host_memory_bytes() if torch.cuda.is_available() else math.inf
 
 
 def first_that_fits(plans: Iterable[MemoryPlan]) -> MemoryPlan:
     """Return the first that leaves room for error, or else the smallest."""
     tried = []
     for plan in plans:
-        if plan.peak <= USABLE_MEMORY * plan.limit and plan.fits_host:
+        if plan.has_room:
             return plan
         tried.append(plan)
-    return min(tried, key=lambda plan: (not plan.fits_host, plan.peak))
+    return smallest(tried)
+
+
+def smallest(plans: Sequence[MemoryPlan]) -> MemoryPlan:
+    """If none fits, a little more memory does not matter, and earlier plans are faster."""
+    least = min(plans, key=lambda plan: (not plan.fits, plan.shortages[:2], plan.overuse))
+    most = least.overuse * (1 if least.fits else 1.01)
+    return next(p for p in plans if p.shortages == least.shortages and p.overuse <= most)
 
 
 def asked_in(train: TrainConfig) -> dict[str, Any]:
@@ -121,7 +153,8 @@ def size_choices(
             fastest = _gpu_tokens(estimate) if on_gpu else _cpu_tokens(estimate, level)
             # Tiny micro-batches are slower than recomputing.
             fewest = fastest // 4 if on_gpu else EFFICIENT_TOKENS
-            budgets = halving(max(fastest, at_least), 1 if level is levels[-1] else fewest)
+            last = EFFICIENT_TOKENS if on_gpu else 1  # Fewer free next to nothing on a GPU.
+            budgets = halving(max(fastest, at_least), last if level is levels[-1] else fewest)
         yield from ({MICRO_BATCH: budget, **level} for budget in budgets)
 
 

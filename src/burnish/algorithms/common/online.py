@@ -133,9 +133,6 @@ class OnlineAlgorithm(Algorithm[RlConfigT]):
                 "stand still during training. If its code is safe in threads, raise "
                 "environment.concurrency."
             )
-        if engine.lag and (not self.servers or self.servers.sleeps):
-            why = "servers that sleep cannot" if self.servers else "the local engine cannot"
-            yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
 
     def _check_servers(self) -> EngineSpec:
         run, recipe = self.run, self.run.recipe

@@ -24,7 +24,7 @@ from burnish.runs.manifest import check_resumable, describe, stored_form, stored
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.suggestions import fit_or_refuse
-from burnish.runs.plan.warnings import data_warnings, settings_warnings
+from burnish.runs.plan.warnings import data_warnings, layout_warnings, settings_warnings
 from burnish.storage import RunDir
 from burnish.storage.summary import REWARD_CHANGES, find_run
 from burnish.utils.errors import InputError, rewrite_error
@@ -82,7 +82,11 @@ def plan_arm(study: Study, name: str, folder: StudyDir, only_planning: bool) -> 
             raise InputError(obstacle)
         planner, manifest = MemoryPlanner.of(plan), describe(plan)
         fit = fit_or_refuse(planner)
-        for warning in (*data_warnings(plan), *settings_warnings(plan)):
+        for warning in (
+            *data_warnings(plan),
+            *settings_warnings(plan),
+            *layout_warnings(fit.planner),
+        ):
             log.warning("arm %s: %s", name, warning)
         revision = recipe.model.revision or manifest["model"]["revision"]
         manifest["recipe"]["model"]["revision"] = revision
@@ -107,7 +111,7 @@ def plan_arm(study: Study, name: str, folder: StudyDir, only_planning: bool) -> 
         start=[plan.model.fingerprint(), model, [task.fingerprint for task in tasks.values()]],
         inputs=input_fingerprints(manifest),
         held_out=_held_out_hash(plan),
-        peak_bytes=fit.peak,
+        peak_bytes=fit.memory.peak,
         model_bytes=planner.policy.saved_model,
     )
 

@@ -24,5 +24,5 @@ optimizer:
   lr: 1e-6
   warmup_steps: 20
 device: cuda
-parallel: {processes: 64, shard: hybrid, group: 8}
+parallel: {processes: 64}
 output: runs/dapo-7b-64gpu

@@ -25,5 +25,5 @@ optimizer:
   warmup_steps: 20
 device: cuda
 parallel: {processes: 8}
-engine: {name: vllm, replicas: 8}
+engine: {name: vllm}
 output: runs/dapo-7b-8gpu

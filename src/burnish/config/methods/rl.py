@@ -179,7 +179,7 @@ class RlConfig(MethodConfig):
                 f"method.group_size: this {self.name} run compares the responses to one prompt, "
                 "so it needs at least 2"
             )
-        if "reference" in recipe.parallel.offload_while_sampling and not self.kl:
+        if "reference" in recipe.parallel.offloaded and not self.kl:
             yield (
                 "parallel.offload_while_sampling: without method.kl there is no reference. "
                 "Remove it"

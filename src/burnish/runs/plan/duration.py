@@ -5,170 +5,170 @@ docs/performance.md says how far off it is.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
-
-import torch
+from functools import cached_property
 
 from burnish.config.data import Split
 from burnish.models.memory import MemoryEstimate
-from burnish.models.shape import ModelShape, measure_shape
+from burnish.models.traffic import Passes, Traffic
 from burnish.runs.plan.memory import SLOTS, MemoryPlanner
-from burnish.runs.plan.plan import Plan
-from burnish.runs.plan.target import find_gpu
-from burnish.trainer.sizes import CHECKPOINTING, MICRO_BATCH, TILING, MemoryPlan
+from burnish.runs.plan.steps import Tokens
+from burnish.runs.plan.traffic import policy_scorings, step_passes, step_traffic
+from burnish.trainer.sizes import CHECKPOINTING, TILING, MemoryPlan
 
-# The fractions of a GPU's nominal arithmetic and bandwidths that training is assumed to reach.
-_GPU_ARITHMETIC, _GPU_BANDWIDTH = 0.4, 0.6
-_BETWEEN_NODES = 50e9
-# Whole steps get this much from one core, by its instructions. The first was fitted on Zen 5.
-_CORE_FLOPS = {"half": 200e9, "AVX512": 80e9, "other": 45e9}
-_CORE_BYTES, _MOST_CPU_BYTES, _BETWEEN_CPU_RANKS = 15e9, 80e9, 2e9
 _LORA_PASSES = 2 * 7 / 6  # It needs no gradients of the base, and adds a sixth to each product.
 _UPDATE_BYTES = 40  # Zeroing, clipping and AdamW read or write this many for each weight.
-
-
-class Rates(NamedTuple):
-    """What one process does in a second, and the seconds that a layer takes at least."""
-
-    flops: float
-    memory: float
-    link: float
-    layer_training: float = 0.0
-    layer_decoding: float = 0.0
-
-    @classmethod
-    def of(cls, plan: Plan) -> Self | None:
-        """Return None for a device of which too little is known."""
-        hardware, processes = plan.hardware, plan.recipe.parallel.processes
-        is_half = hardware.dtype.itemsize == 2
-        if hardware.device.type == "cpu":
-            kind = torch.backends.cpu.get_cpu_capability()
-            kind = "half" if is_half and not hardware.matmul.widen else kind
-            cores = torch.get_num_threads()
-            flops = cores * _CORE_FLOPS.get(kind, _CORE_FLOPS["other"])
-            memory = min(cores * _CORE_BYTES, _MOST_CPU_BYTES)
-            return cls(flops / plan.per_node, memory / plan.per_node, _BETWEEN_CPU_RANKS)
-        gpu = plan.target.gpu if plan.target else None
-        if not gpu and hardware.device.type == "cuda" and torch.cuda.is_available():
-            gpu = find_gpu(torch.cuda.get_device_name(hardware.device))
-        if not gpu:
-            return None
-        peak = gpu.half_tflops / 2 if plan.recipe.train.tf32 and gpu.has_bf16 else gpu.fp32_tflops
-        if is_half:
-            is_emulated = hardware.dtype == torch.bfloat16 and not gpu.has_bf16
-            peak = gpu.fp32_tflops if is_emulated else gpu.half_tflops
-        link = min(gpu.link_gb_s * 1e9, _BETWEEN_NODES if processes > plan.per_node else math.inf)
-        memory = _GPU_BANDWIDTH * gpu.memory_gb_s * 1e9
-        return cls(_GPU_ARITHMETIC * peak * 1e12, memory, _GPU_BANDWIDTH * link, 2.5e-3, 1e-4)
-
-
-class _Tokens(NamedTuple):
-    """What a pass computes: tokens, those that the head predicts, and pairs that attend."""
-
-    inputs: float
-    targets: float
-    pairs: float
-
-    def flops(self, shape: ModelShape) -> float:
-        attending = max(0, shape.layers - shape.recurrent.layers)
-        products = self.inputs * (shape.linear + _routed(shape))
-        head = self.targets * shape.head * shape.width
-        return 2 * (products + head) + 4 * self.pairs * attending * shape.query_width
+_DISK_BYTES = 1e9  # It writes or reads this many in a second.
+_ALL_REDUCE_SECONDS = 1e-5  # However small it is. Tensor parallelism has two in each layer.
+_SERVER_ROW_SECONDS = 2e-5  # A server schedules, draws and returns each token in one process.
 
 
 @dataclass(frozen=True)
-class _Estimator:
+class Duration:
+    """The seconds that one choice of layout and sizes takes."""
+
     planner: MemoryPlanner
     memory: MemoryPlan
-    rates: Rates
+
+    @cached_property
+    def parts(self) -> dict[str, float]:
+        """A step's. Communication is counted in full, although some of it overlaps."""
+        steps = self.planner.steps
+        return {
+            "sampling": self._sample("train", steps.rows, steps.group),
+            "compute": self._compute(),
+            "communication": self._communicate(),
+            "weight_sync": self._sync(),
+            "offloading": self._offload(),
+        }
+
+    @cached_property
+    def step(self) -> float:
+        parts, servers = self.parts, self.planner.servers
+        total, training = sum(parts.values()), parts["compute"] + parts["communication"]
+        spec = servers.spec if servers and self.planner.on_gpus else None
+        if spec and spec.config.samples_ahead and not (spec.sleeps or spec.shares_gpus):
+            return total - min(parts["sampling"], training)
+        return total
 
     @property
-    def plan(self) -> Plan:
-        return self.planner.plan
+    def run(self) -> float:
+        """All steps, with their held-out evaluations."""
+        plan = self.planner.plan
+        evaluations = 1 + math.ceil(plan.steps / (plan.eval_every or plan.steps))
+        return (
+            plan.steps * self.step + evaluations * self._evaluate("eval") + self._evaluate("test")
+        )
 
-    def step(self) -> float:
-        plan, algorithm = self.plan, self.plan.algorithm
-        size, epoch = plan.recipe.train.batch_size, len(plan.data["train"])
-        rows = size if plan.recipe.train.steps else epoch / math.ceil(epoch / size)
-        method = algorithm.rollouts.method if algorithm.rollouts else None
-        updates, epochs = (method.updates, method.epochs) if method else (1, 1)
-        group = method.group_size if method else 0
-        tokens, policy = self._tokens("train", rows, group), self.planner.policy
-        trained = [policy, *self.planner.others.values()]
-        learning = epochs * sum(self._learn(model, tokens, updates) for model in trained)
-        learning = max(learning, self.planner.traffic_bytes(self.memory) / self.rates.link)
-        # A reference, a critic, a teacher and the policy before its updates each score the batch.
-        own = algorithm.keeps_reference + getattr(algorithm, "uses_reference", False)
-        scorers = [policy.shape] * (own + (updates * epochs > 1))
-        scorers += [model.shape for model in self.planner.others.values()]
-        scorers += map(measure_shape, algorithm.frozen_models.values())
-        scoring = sum(self._seconds(tokens.flops(shape)) for shape in scorers)
-        return self._sample("train", rows, group) + scoring + learning
+    @cached_property
+    def traffic(self) -> Traffic:
+        return step_traffic(self.planner, self.memory.sizes)
 
-    def evaluation(self, split: Split) -> float:
-        if not (rows := len(self.plan.data.get(split, ()))):
+    @cached_property
+    def _passes(self) -> Passes:
+        return step_passes(self.planner, self.memory.sizes)
+
+    def _evaluate(self, split: Split) -> float:
+        planner = self.planner
+        if not (rows := len(planner.plan.data.get(split, ()))):
             return 0.0
-        if self.plan.algorithm.rollouts:
-            return self._sample(split, rows, self.plan.recipe.eval.samples)
-        return self._seconds(self._tokens(split, rows, 0).flops(self.planner.policy.shape))
+        if planner.steps.group:
+            return self._sample(split, rows, planner.recipe.eval.samples)
+        return self._seconds(planner.steps.tokens(split, rows, 0).flops(planner.policy.shape), rows)
 
-    def _seconds(self, flops: float) -> float:
-        return flops / self.rates.flops / self.plan.recipe.parallel.processes
+    def _seconds(self, flops: float, episodes: float) -> float:
+        """Ranks that get no episode do not help."""
+        parallel = self.planner.parallel
+        ranks = min(parallel.processes, math.ceil(episodes) * parallel.sequence)
+        return flops / self.planner.machine.rates.flops / ranks
 
-    def _tokens(self, split: Split, rows: float, responses: int) -> _Tokens:
-        """Count so many average rows, each with so many responses that reach their limit."""
-        facts, rollouts = self.plan.data[split].facts, self.plan.algorithm.rollouts
-        given = float(facts["tokens"].mean()) + (rollouts.added_to_prompts if rollouts else 0)
-        pairs = float((facts["tokens"] * (facts["longest"] / 2)).mean())
-        length = rollouts.response_limit if rollouts else 0
-        new, targets = responses * length, float(facts["trained"].mean())
-        pairs += new * (given + length / 2)
-        return _Tokens(rows * (given + new), rows * (targets + new), rows * pairs)
+    def _compute(self) -> float:
+        planner, steps = self.planner, self.planner.steps
+        tokens, episodes = steps.tokens("train", steps.rows, steps.group), self._episodes
+        scorings = [(planner.policy, policy_scorings(planner))]
+        scorings += [(model, steps.old_scorings) for model in planner.others.values()]
+        scorings += [(model, 1) for models in planner.frozen.values() for model in models]
+        scoring = sum(times * tokens.flops(model.shape) for model, times in scorings)
+        learning = sum(self._learn(model, tokens) for model in planner.trained)
+        return learning + self._seconds(scoring, episodes)
 
-    def _learn(self, model: MemoryEstimate, tokens: _Tokens, updates: int) -> float:
-        shape, sizes = model.shape, self.memory.sizes
-        passes = _LORA_PASSES if shape.adapter else 3
-        passes += sizes[CHECKPOINTING] + 2 / 3 * sizes[TILING]
-        local = tokens.inputs / updates / self.plan.recipe.parallel.processes
-        launching = updates * math.ceil(local / sizes[MICRO_BATCH]) * shape.layers
-        computing = self._seconds(passes * tokens.flops(shape))
-        updating = updates * _UPDATE_BYTES * shape.trainable / model.sharding.shard_degree
-        return max(computing, launching * self.rates.layer_training) + updating / self.rates.memory
+    @property
+    def _episodes(self) -> float:
+        return self.planner.steps.rows * max(1, self.planner.steps.group)
+
+    def _learn(self, model: MemoryEstimate, tokens: Tokens) -> float:
+        shape, sizes, steps = model.shape, self.memory.sizes, self.planner.steps
+        parallel, rates = self.planner.parallel, self.planner.machine.rates
+        flops = (_LORA_PASSES if shape.adapter else 3) * tokens.flops(shape)
+        flops += sizes[CHECKPOINTING] * tokens._replace(targets=0).flops(shape)
+        # A tile's last product is not computed again, since no gradient needs its result.
+        flops += sizes[TILING] * 2 * tokens.inputs * 2 * shape.inner * shape.width * shape.layers
+        computing = self._seconds(steps.epochs * flops, self._episodes / steps.updates)
+        launching = self._passes.micro_batches * shape.layers * rates.layer_training
+        updated = sum(group.trained / group.shards.size for group in model.groups)
+        updated = shape.trainable / parallel.processes if parallel.zero_stage else updated
+        rate = rates.host_memory if parallel.cpu_offload or parallel.adam_offload else rates.memory
+        return max(computing, launching) + self._passes.updates * _UPDATE_BYTES * updated / rate
+
+    def _communicate(self) -> float:
+        """A collective uses both kinds of link at once, and waits for the slower."""
+        rates = self.planner.machine.rates
+        return sum(
+            max((sent - far) / rates.link, far / rates.network)
+            for _, sent, far in self.traffic.transfers
+        )
+
+    def _sync(self) -> float:
+        if not (servers := self.planner.servers):
+            return 0.0
+        rates, size = self.planner.machine.rates, self.planner.policy.saved_model
+        if servers.spec.sync == "disk":
+            return 2 * size / _DISK_BYTES
+        return size / (rates.network if servers.spec.config.url else rates.link)
+
+    def _offload(self) -> float:
+        """What is offloaded goes there and back, as do the weights of servers that sleep."""
+        planner, servers = self.planner, self.planner.servers
+        moved = 2 * self.memory.parts.get("offloaded", 0)
+        moved += 2 * servers.weights if servers and servers.spec.sleeps else 0
+        if (
+            planner.parallel.cpu_offload
+        ):  # Of 16 bytes, a weight's 4 come twice and its gradient goes.
+            moved += self._passes.micro_batches * planner.state_on_host * 3 // 4
+        elif planner.parallel.adam_offload:
+            moved += self._passes.updates * planner.state_on_host // 2
+        return moved / planner.machine.rates.host_link
 
     def _sample(self, split: Split, prompts: float, responses: int) -> float:
-        """A decoding step waits for its arithmetic, or for reading the weights and the cache."""
-        if not (rollouts := self.plan.algorithm.rollouts):
+        if not responses:
             return 0.0
-        model, engine, rates = self.planner.policy, self.plan.recipe.engine, self.rates
-        shape, length = model.shape, rollouts.response_limit
-        copies = max(engine.replica_count, len(engine.url))
-        copies = copies if engine.is_server else self.plan.recipe.parallel.processes
-        local = math.ceil(prompts * responses / copies)
-        rows = min(local, self.memory.sizes[SLOTS])
-        prompt = self._tokens(split, 1, 0)
-        context = prompt.inputs + length / 2
-        unread = max(0, shape.experts - rows * _routed(shape)) / shape.parameters
-        cached = int(rows * (prompt.inputs / responses + length / 2))
-        read = model.weights * (1 - unread) + model.cache_bytes(cached, rows)
-        flops = _Tokens(rows, rows, rows * context).flops(shape)
-        one = max(flops / rates.flops, read / rates.memory)
-        one = max(one / engine.gpus_per_replica, shape.layers * rates.layer_decoding)
-        prefill = prompts * prompt.flops(shape) / rates.flops / copies / engine.gpus_per_replica
-        return prefill + local / rows * length * one
+        planner, servers, slots = self.planner, self.planner.servers, self.memory.sizes[SLOTS]
+        prompt, length = planner.steps.mean_rows[split], planner.steps.response
+        copies, size = (
+            (servers.replicas, servers.size) if servers else (planner.parallel.processes, 1)
+        )
+        rounds, rest = divmod(math.ceil(prompts * responses / copies), slots)
+        decoding = rounds * self._decode(prompt, slots, responses)
+        decoding += self._decode(prompt, rest, responses) if rest else 0
+        prefill = prompts * prompt.flops(planner.policy.shape) / planner.machine.rates.flops
+        return prefill / copies / size + length * decoding
 
-
-def estimate_seconds(planner: MemoryPlanner, memory: MemoryPlan) -> tuple[float, float] | None:
-    """Return the seconds of a step, and of all steps with their held-out evaluations."""
-    plan = planner.plan
-    if not (rates := Rates.of(plan)):
-        return None
-    estimator = _Estimator(planner, memory, rates)
-    step = estimator.step()
-    evaluations = 1 + math.ceil(plan.steps / (plan.eval_every or plan.steps))
-    held_out = evaluations * estimator.evaluation("eval") + estimator.evaluation("test")
-    return step, plan.steps * step + held_out
-
-
-def _routed(shape: ModelShape) -> int:
-    """Return the experts' weights that one token passes through."""
-    return min(shape.experts, 3 * shape.inner * shape.width * shape.layers)
+    def _decode(self, prompt: Tokens, rows: int, responses: int) -> float:
+        """One token of each row waits for arithmetic, or for reading weights and the cache."""
+        planner, servers, rates = self.planner, self.planner.servers, self.planner.machine.rates
+        model, shape, half = planner.policy, planner.policy.shape, planner.steps.response / 2
+        if servers and self.memory.engine:  # Rows that its cache cannot hold take turns.
+            each = servers.cache_bytes(math.ceil(prompt.inputs / responses + 2 * half), 1)
+            if (held := max(1, self.memory.engine["cache"] // each)) < rows:
+                return rows / held * self._decode(prompt, held, responses)
+        size, cached = (
+            servers.size if servers else 1,
+            int(rows * (prompt.inputs / responses + half)),
+        )
+        unchosen = (1 - shape.experts_per_token / (shape.expert_count or 1)) ** rows
+        weights = model.weights * (1 - unchosen * shape.experts / shape.parameters) / size
+        read = weights + (servers or model).cache_bytes(cached, rows)
+        flops = Tokens(rows, rows, rows * (prompt.inputs + half)).flops(shape) / size
+        seconds = max(flops / rates.flops, read / rates.memory, shape.layers * rates.layer_decoding)
+        seconds += rows * _SERVER_ROW_SECONDS * bool(servers)
+        sent = 2 * (1 - 1 / size) * rows * shape.width * model.hardware.dtype.itemsize
+        return seconds + (size > 1) * 2 * shape.layers * (_ALL_REDUCE_SECONDS + sent / rates.link)

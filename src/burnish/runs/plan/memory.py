@@ -1,18 +1,25 @@
-"""Choose the sizes that a recipe leaves open, so that the run fits in memory."""
+"""Predict the memory of a whole job in one layout, and choose the sizes that fit in it."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
-from burnish.evaluation.showcase import SHOWCASE_SLOTS
+from burnish.config import Recipe
+from burnish.config.overrides import with_settings
+from burnish.config.parallel import ParallelConfig
 from burnish.models import ModelSpec
-from burnish.models.load import frozen_bytes
-from burnish.models.memory import MemoryEstimate, Workload
-from burnish.models.traffic import Passes, predict_traffic
-from burnish.runs.plan.plan import Plan
-from burnish.sampling.local.engine import cache_tokens_for
+from burnish.models.load import frozen_estimate, frozen_hardware
+from burnish.models.memory import MemoryEstimate, Workload, peak_bytes
+from burnish.models.sharding import ShardingPlan
+from burnish.runs.plan.machine import Machine
+from burnish.runs.plan.plan import Plan, processes_per_node, samples_locally
+from burnish.runs.plan.sampling import local_load, responses_at_a_time
+from burnish.runs.plan.servers import SERVER_RUNTIME_BYTES, Servers
+from burnish.runs.plan.steps import Steps
+from burnish.sampling.remote.checks import EngineSpec
 from burnish.trainer.config import MAX_SLOTS, estimate_memory
 from burnish.trainer.sizes import (
     CHECKPOINTING,
@@ -23,192 +30,255 @@ from burnish.trainer.sizes import (
     asked_in,
     first_that_fits,
     halving,
-    host_limit,
-    memory_limit,
     size_choices,
     workload,
 )
 
-SLOTS = "engine.slots"
-_STEPS_LOOKED_AT, _ROWS_LOOKED_AT = 200, 200_000
+SLOTS, SHARE = "engine.slots", "engine.memory_share"
+_STATE = ("weights", "gradients", "optimizer")
 
 
 @dataclass(frozen=True)
 class MemoryPlanner:
     plan: Plan
+    recipe: Recipe
+    """The plan's, with the layout. Whatever is still `auto` there counts as its plain value."""
+    model: ModelSpec
+    machine: Machine
+    steps: Steps
     policy: MemoryEstimate
     others: Mapping[str, MemoryEstimate]
     """The other models that are trained, such as a critic."""
-    frozen_bytes: Mapping[str, int]
+    frozen: Mapping[str, list[MemoryEstimate]]
+    """Reward models and teachers."""
     asked: Mapping[str, Any]
-    longest: int
-    """The tokens in the longest sequence."""
-    largest: int
-    """The tokens in the largest episode, which is never split."""
-    step_tokens: list[int]
-    """The tokens in each of the first steps."""
+    """The sizes, each of which may be `auto`."""
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        algorithm, tokens = plan.algorithm, plan.data["train"].facts["tokens"]
-        size = plan.recipe.train.batch_size
-        size = size if plan.recipe.train.steps else min(size, len(tokens))
-        count = min(_STEPS_LOOKED_AT, _ROWS_LOOKED_AT // size)
-        steps = [tokens[rows] for rows in islice(plan.batches(), count)]
-        largest = int(max(map(max, steps)) if plan.steps == len(steps) else tokens.max())
-        totals = [int(step.sum()) for step in steps] or [math.ceil(size * tokens.mean())]
-        if rollouts := algorithm.rollouts:
-            each = rollouts.added_to_prompts + rollouts.method.group_size * rollouts.response_limit
-            totals = [total + plan.recipe.train.batch_size * each for total in totals]
-            largest = algorithm.longest_sequence
+        algorithm, recipe = plan.algorithm, plan.recipe
+        scorers = (plan.rewards, *(task.generator.rewards for task in plan.tasks))
+        frozen = {name: [model] for name, model in algorithm.frozen_models.items()}
+        frozen["rewards"] = [model for scorer in scorers for model in scorer.models]
+        slots = {SLOTS: recipe.engine.slots} if algorithm.rollouts else {}
         return cls(
             plan=plan,
-            policy=_estimate(plan.model, plan),
-            others={name: _estimate(m, plan) for name, m in algorithm.trained_models.items()},
-            frozen_bytes={name: frozen_bytes(m) for name, m in algorithm.frozen_models.items()},
-            asked=asked_sizes(plan),
-            longest=algorithm.longest_sequence,
-            largest=largest,
-            step_tokens=totals,
+            recipe=recipe,
+            model=plan.model,
+            machine=Machine.of(plan),
+            steps=Steps.of(plan),
+            policy=estimate_for(plan.model, plan),
+            others={name: estimate_for(m, plan) for name, m in algorithm.trained_models.items()},
+            frozen={name: [*map(_estimate_frozen, models)] for name, models in frozen.items()},
+            asked=asked_in(recipe.train) | slots,
+        ).with_settings({})
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Return the planner for other settings of `parallel` and `engine`, or other sizes."""
+        recipe = with_settings(self.recipe, settings)
+        parallel = recipe.parallel.resolved()
+        trained = ShardingPlan(parallel, self._per_node_of(recipe))
+        shared = replace(trained, whole_frozen=samples_locally(recipe))
+        groups = {"processes": parallel.processes, "group": parallel.frozen_shards}
+        scoring = replace(trained, settings=ParallelConfig(shard="hybrid", **groups).resolved())
+        return replace(
+            self,
+            recipe=recipe,
+            policy=replace(self.policy, sharding=shared),
+            others={name: replace(m, sharding=trained) for name, m in self.others.items()},
+            frozen={n: [replace(m, sharding=scoring) for m in ms] for n, ms in self.frozen.items()},
+            asked={key: settings.get(key, value) for key, value in self.asked.items()},
         )
 
     def keeping(self, earlier: Mapping[str, Any]) -> Self:
-        """Return a planner that keeps a resumed run's choices, since sizes change rounding."""
+        """Return a planner that keeps a resumed run's sizes, since they change rounding."""
         asked = {key: earlier.get(key, v) if v == "auto" else v for key, v in self.asked.items()}
         if asked[OFFLOADING] is True and asked[CHECKPOINTING] is False:  # One was just changed.
             asked |= {key: self.asked[key] for key in (OFFLOADING, CHECKPOINTING)}
         return replace(self, asked=asked)
 
-    def choose(self) -> MemoryPlan:
-        """Return the fastest choice that fits, or else the smallest."""
-        return first_that_fits(map(self._predict, self._candidates()))
-
-    def disk_bytes(self) -> int:
-        """Return the most that checkpoints and the result take. An old one goes after a new one."""
-        train, saved = self.plan.recipe.train, self.policy.saved_model
-        named = sum(step < self.plan.steps for step in set(train.keep_steps))
-        written = math.ceil(self.plan.steps / train.save_every) + named
-        if self.plan.recipe.eval.best:
-            written += self.plan.steps // (self.plan.eval_every or self.plan.steps)
-        kept = written if train.keep_checkpoints == "all" else train.keep_checkpoints + 1
-        kept = min(written, kept + bool(self.plan.recipe.eval.best))
-        checkpoint = sum(model.saved_checkpoint for model in self._trained)
-        return kept * checkpoint + (1 + min(named, written - kept)) * saved
-
-    def traffic_bytes(self, memory: MemoryPlan) -> int:
-        """Return the most that one rank sends in a step, for the updates of all trained models."""
-        rollouts = self.plan.algorithm.rollouts
-        updates, epochs = (rollouts.method.updates, rollouts.method.epochs) if rollouts else (1, 1)
-        tokens = math.ceil(max(self.step_tokens) / self.plan.recipe.parallel.processes)
-        micro_batches = updates * math.ceil(tokens / updates / memory.sizes[MICRO_BATCH])
-        passes = Passes(tokens, micro_batches, updates, memory.sizes[CHECKPOINTING])
-        return epochs * sum(predict_traffic(model, passes).total for model in self._trained)
+    @property
+    def parallel(self) -> ParallelConfig:
+        return self.policy.sharding.settings
 
     @property
-    def _trained(self) -> list[MemoryEstimate]:
+    def per_node(self) -> int:
+        return self.policy.sharding.per_node
+
+    @property
+    def trained(self) -> list[MemoryEstimate]:
         return [self.policy, *self.others.values()]
 
-    def _candidates(self) -> Iterator[dict[str, Any]]:
-        asked, algorithm, at_least = self.asked, self.plan.algorithm, 1
-        if algorithm.rollouts:
-            # A group that is split repeats its prompt, which should be at most half of the work.
-            whole = max(self.longest, 2 * algorithm.longest_row)
-            at_least = math.ceil(whole / self.plan.recipe.parallel.sequence)
-        for sizes in size_choices(self.policy, asked, at_least):
-            yield sizes | {SLOTS: self._slots(sizes)} if SLOTS in asked else sizes
+    @property
+    def on_gpus(self) -> bool:
+        return self.plan.hardware.device.type == "cuda"
 
-    def _slots(self, sizes: Mapping[str, Any]) -> int:
-        if self.asked[SLOTS] != "auto":
-            return self.asked[SLOTS]
-        for slots in halving(MAX_SLOTS[self.plan.hardware.device.type], 1):
+    @cached_property
+    def servers(self) -> Servers | None:
+        plan, recipe, rollouts = self.plan, self.recipe, self.plan.algorithm.rollouts
+        if not (rollouts and recipe.engine.is_server):
+            return None
+        longest = max(self.steps.longest, plan.longest_task)
+        spec = EngineSpec(
+            config=recipe.engine,
+            model=self.model,
+            hardware=self.policy.hardware,
+            folder=Path(recipe.output),
+            longest=longest,
+            context=int(recipe.train.max_length) if recipe.multi_turn else longest,
+            per_node=self.per_node,
+            params=rollouts.params,
+        )
+        spare = plan.target.gpus - self.parallel.processes if plan.target else 0
+        responses = responses_at_a_time(recipe, self.steps)
+        return Servers(spec, self.policy, self.machine.device_bytes, responses, spare)
+
+    def choose(self) -> MemoryPlan:
+        """Return the first choice that fits, or else the smallest."""
+        return first_that_fits(self.choices())
+
+    def choices(self) -> Iterator[MemoryPlan]:
+        """Yield the sizes that are allowed, from the least recomputation to the most."""
+        at_least = 1
+        if self.steps.group:
+            # A group that is split repeats its prompt, which should be at most half of the work.
+            whole = max(self.steps.longest, 2 * self.steps.longest_row)
+            at_least = math.ceil(whole / self.parallel.sequence)
+        for sizes in size_choices(self.policy, self.asked, at_least):
+            yield self._with_slots(sizes) if SLOTS in self.asked else self._predict(sizes)
+
+    def local_load(self, slots: int | None) -> tuple[int, int]:
+        return local_load(self.plan, self.recipe, self.steps, slots)
+
+    def _per_node_of(self, recipe: Recipe) -> int:
+        is_planned = recipe.parallel.processes == self.plan.recipe.parallel.processes
+        return self.plan.per_node if is_planned else processes_per_node(recipe, None)
+
+    def _with_slots(self, sizes: Mapping[str, Any]) -> MemoryPlan:
+        """A server's slots take no memory of their own, since its share limits the cache."""
+        most = MAX_SLOTS[self.plan.hardware.device.type]
+        if self.asked[SLOTS] != "auto" or self.servers:
+            slots = most if self.asked[SLOTS] == "auto" else self.asked[SLOTS]
+            return self._predict({**sizes, SLOTS: slots})
+        for slots in halving(most, 1):
             memory = self._predict({**sizes, SLOTS: slots})
             room = memory.parts["activations"] + memory.parts.get("offloaded", 0)
             if memory.peak <= USABLE_MEMORY * memory.limit or memory.parts["cache"] <= room:
                 break
-        return slots
+        return memory
 
     def _predict(self, sizes: dict[str, Any]) -> MemoryPlan:
-        plan, parallel = self.plan, self.plan.recipe.parallel
-        # A step's micro-batches are made even.
-        per_rank = (math.ceil(tokens / parallel.processes) for tokens in self.step_tokens)
-        tokens = max(n // math.ceil(n / sizes[MICRO_BATCH]) for n in per_rank)
-        tokens = max(tokens, math.ceil(self.largest / parallel.sequence))
-        slots, cached = self._sampling(sizes)
-        work = workload(sizes, tokens, self.longest, slots, cached)
-        known = plan.recipe.train.max_memory, plan.target.memory_bytes if plan.target else None
-        limit = min(map(int, filter(None, known)), default=0)
-        limit = limit or memory_limit(plan.hardware, plan.per_node)
+        tokens = self.steps.largest_micro_batch(self.parallel, sizes[MICRO_BATCH])
+        slots, cached = self.local_load(sizes.get(SLOTS))
+        work = workload(sizes, tokens, self.steps.longest, slots, cached)
         parts = self.policy.parts(work) | self._other_models(work)
-        parts |= self._offloaded(work, parts["reference"])
+        if self.on_gpus and (wanted := self.parallel.offloaded):
+            trained = sum(model.offloaded(model.parts(work)) for model in self.trained)
+            parts["offloaded"] = trained + parts["reference"] * ("reference" in wanted)
         if routing := self._routing_bytes(cached):
-            place = "host" if plan.hardware.device.type == "cuda" else "routing"
+            place = "host" if self.on_gpus else "routing"
             parts[place] = parts.get(place, 0) + routing
-        return MemoryPlan(
-            sizes, parts, limit, math.inf if plan.target else host_limit(plan.per_node)
-        )
-
-    def _sampling(self, sizes: Mapping[str, Any]) -> tuple[int, int]:
-        """Return the most sequences and the most tokens that the local engine holds."""
-        plan, recipe, algorithm = self.plan, self.plan.recipe, self.plan.algorithm
-        slots = cached = 0
-        if (rollouts := algorithm.rollouts) and not recipe.engine.is_server:
-            group, new_tokens = rollouts.method.group_size, rollouts.params.max_new_tokens
-            held_out = max((len(rows) for s, rows in plan.data.items() if s != "train"), default=0)
-            started = recipe.train.batch_size * (1 + recipe.engine.max_staleness)
-            responses = max(started * group, held_out * recipe.eval.samples)
-            responses = min(responses, recipe.agent.concurrency if recipe.agent else responses)
-            slots = min(sizes[SLOTS], max(group, math.ceil(responses / recipe.parallel.processes)))
-            cached = cache_tokens_for([algorithm.longest_episode] * slots)
-            has_rounds = (
-                recipe.multi_turn or recipe.engine.max_staleness or rollouts.method.dynamic_sampling
-            )
-            if not (held_out or has_rounds or responses > slots * recipe.parallel.processes):
-                # The cache doubles only until it holds all of them, with each prompt once.
-                prompts = [algorithm.longest_row] * math.ceil(slots / group)
-                cached = min(cached, 2 * cache_tokens_for([*prompts, *[new_tokens] * slots]))
-        elif (shown := recipe.showcase).prompts:
-            slots = min(SHOWCASE_SLOTS, len(shown.prompts) * max(1, len(shown.system_prompts)))
-            cached = cache_tokens_for([int(recipe.sampling.max_new_tokens)] * slots)
-        for task in () if recipe.engine.is_server else plan.tasks:
-            busy = min(sizes.get(SLOTS, SHOWCASE_SLOTS), len(task.problems) * task.config.samples)
-            slots, cached = max(slots, busy), max(cached, cache_tokens_for([task.longest] * busy))
-        return slots, cached
-
-    def _routing_bytes(self, cached: int) -> int:
-        """Each response keeps its prompt's too. The engine's table for cached tokens doubles."""
-        recipe, algorithm = self.plan.recipe, self.plan.algorithm
-        if not (rollouts := algorithm.rollouts):
-            return 0
-        responses = (1 + recipe.engine.lag) * recipe.train.batch_size * rollouts.method.group_size
-        episode = min(algorithm.longest_row + rollouts.response_limit, self.longest)
-        return (responses * episode + 2 * cached) * self.policy.shape.routing_bytes
-
-    def _offloaded(self, work: Workload, reference: int) -> dict[str, int]:
-        """Only a GPU's memory is other than the host's."""
-        wanted = self.plan.recipe.parallel.offload_while_sampling
-        if not wanted or self.plan.hardware.device.type != "cuda":
-            return {}
-        trained = sum(model.offloaded(model.parts(work)) for model in self._trained)
-        return {"offloaded": trained + reference * ("reference" in wanted)}
+        machine = self.machine
+        memory = MemoryPlan(sizes, parts, machine.limit, self._host(parts), machine.host_limit)
+        return self._with_servers(memory, self.servers, work) if self.servers else memory
 
     def _other_models(self, work: Workload) -> dict[str, int]:
         """They take turns with the policy, so only what they keep between turns is added."""
-        policy, kept = self.policy, ("weights", "gradients", "optimizer")
+        kept = {
+            name: sum(map(m.parts(work).__getitem__, _STATE)) for name, m in self.others.items()
+        }
+        for name, models in self.frozen.items():
+            kept[name] = sum(model.parts(work)["weights"] for model in models)
         return {
-            "reference": policy.reference_bytes * self.plan.algorithm.keeps_reference,
-            **{name: sum(map(m.parts(work).__getitem__, kept)) for name, m in self.others.items()},
-            **self.frozen_bytes,
-            "rewards": self.plan.rewards.memory_bytes,
+            "reference": self.policy.reference_bytes * self.plan.algorithm.keeps_reference,
+            **kept,
         }
 
+    def _routing_bytes(self, cached: int) -> int:
+        """Each response keeps its prompt's too. The engine's table for cached tokens doubles."""
+        recipe, steps = self.recipe, self.steps
+        responses = (1 + recipe.engine.lag) * recipe.train.batch_size * steps.group
+        episode = min(steps.longest_row + steps.response, steps.longest)
+        return (
+            (responses * episode + 2 * cached) * self.policy.shape.routing_bytes * bool(responses)
+        )
 
-def asked_sizes(plan: Plan) -> dict[str, Any]:
-    asked = asked_in(plan.recipe.train)
-    return asked | {SLOTS: plan.recipe.engine.slots} if plan.algorithm.rollouts else asked
+    def _host(self, parts: Mapping[str, int]) -> dict[str, int]:
+        """Return what the first node keeps in CPU memory beside its GPUs."""
+        if not self.on_gpus:
+            return {}
+        each = {
+            "activations and routing": parts["host"],
+            "offloaded state": parts.get("offloaded", 0) + self.state_on_host,
+        }
+        return {name: size * self.per_node for name, size in each.items()}
+
+    @cached_property
+    def state_on_host(self) -> int:
+        """The bytes that `cpu_offload` or `adam_offload` keep off each GPU."""
+        if not (self.parallel.cpu_offload or self.parallel.adam_offload):
+            return 0
+        work, off = Workload(1, 1, False), {"parallel.cpu_offload": False}
+        without = self.with_settings(off | {"parallel.adam_offload": False})
+        here, all_of_it = (
+            sum(model.parts(work)[name] for model in planner.trained for name in _STATE)
+            for planner in (self, without)
+        )
+        return max(0, all_of_it - here)
+
+    def _with_servers(self, memory: MemoryPlan, servers: Servers, work: Workload) -> MemoryPlan:
+        spec, parts, slots = servers.spec, dict(memory.parts), memory.sizes[SLOTS]
+        if not self.on_gpus:  # They take the same memory as the ranks.
+            held = servers.replicas * (self.policy.weights + parts["runtime"]) // self.per_node
+            return replace(memory, parts=parts | {"engine": held} if not spec.config.url else parts)
+        parts["runtime"] += servers.sender_bytes
+        beside = self._between_steps(parts, work) + servers.sync_bytes
+        if not spec.sleeps:
+            beside = max(beside, peak_bytes(parts))
+        share = servers.choose_share(slots, USABLE_MEMORY * memory.limit - beside)
+        engine, host = servers.parts(slots, share), dict(memory.host)
+        if spec.shares_gpus:
+            parts["engine"] = sum(engine.values())
+            beside += parts["engine"]
+            if spec.sleeps:
+                parts["engine_asleep"] = SERVER_RUNTIME_BYTES
+        if spec.sleeps and spec.config.starts_servers:
+            host["sleeping servers"] = servers.replicas * self.policy.weights
+        if spec.sync == "disk":
+            in_memory = str(spec.config.weights_folder).startswith("/dev/shm")
+            size = self.policy.saved_model
+            host["weight sync"] = min(size, servers.bucket_bytes) + 2 * size * in_memory
+        return replace(
+            memory,
+            sizes=memory.sizes | {SHARE: share} if spec.config.starts_servers else memory.sizes,
+            parts=parts,
+            host=host,
+            engine=engine,
+            serving_peak=beside,
+            engine_shortage=servers.shortage(share),
+        )
+
+    def _between_steps(self, parts: Mapping[str, int], work: Workload) -> int:
+        """Return what training holds beside waking servers.
+
+        Weights count even if they are offloaded, since they return to be sent and to be compared.
+        """
+        held = peak_bytes({**parts, "activations": 0, "cache": 0, "loading": 0})
+        away = [part for part in self.parallel.offloaded if part == "optimizer"]
+        settings = self.parallel.model_copy(update={"offload_while_sampling": away})
+        for model in self.trained:
+            model = replace(model, sharding=replace(model.sharding, settings=settings))
+            held -= model.passing_bytes + model.offloaded(model.parts(work))
+        return held
 
 
-def _estimate(model: ModelSpec, plan: Plan) -> MemoryEstimate:
+def estimate_for(model: ModelSpec, plan: Plan) -> MemoryEstimate:
     recipe, images = plan.recipe, plan.data["train"].image_fraction
     return estimate_memory(
-        model, plan.hardware, recipe.optimizer, recipe.parallel, plan.per_node, images
+        model, plan.hardware, recipe.optimizer, recipe.parallel.resolved(), plan.per_node, images
     )
+
+
+def _estimate_frozen(model: ModelSpec) -> MemoryEstimate:
+    estimate = frozen_estimate(model, frozen_hardware(model, "cpu"))  # Only its dtype matters.
+    return replace(estimate, shape=replace(estimate.shape, trainable=0), image_fraction=0)

@@ -27,19 +27,17 @@ from burnish.models.tokenizer import PromptDefaults, inherit_prompt_defaults
 from burnish.rewards import WeightedRewards
 from burnish.runs.plan.lengths import with_lengths
 from burnish.runs.plan.lora import with_run_targets
-from burnish.runs.plan.target import Target
+from burnish.runs.plan.target import USUAL_GPUS, Target
 from burnish.runs.tracking.dispatch import check_tracking
 from burnish.storage import check_starting_point
 from burnish.trainer import LrSchedule
 from burnish.trainer.optimizer import check_optimizer
-from burnish.trainer.parallel.checks import check_layout
+from burnish.trainer.parallel.checks import check_layout, check_local_sampling
 from burnish.utils.console import pluralize
 from burnish.utils.errors import InputError
 from burnish.utils.secrets import unredact
 
 log = logging.getLogger(__name__)
-
-_USUAL_GPUS = 8
 
 
 @dataclass(frozen=True)
@@ -60,10 +58,7 @@ class Plan(RunSpec):
 
     @property
     def samples_locally(self) -> bool:
-        """Whether the local engine runs. A showcase uses it even beside servers."""
-        recipe = self.recipe
-        samples = recipe.method.samples or bool(self.tasks)
-        return bool(recipe.showcase.prompts) or (samples and not recipe.engine.is_server)
+        return samples_locally(self.recipe)
 
     @property
     def eval_every(self) -> int | None:
@@ -121,7 +116,7 @@ def _make_plan(
     model = model.for_images() if has_images else model
     model = model if data["train"].image_fraction or recipe.multi_turn else model.for_text()
     for rows in data.values() if recipe.method.samples else ():
-        rewards.check(list(rows))
+        rewards.check(rows)
     showcase_requests(recipe, model)  # So that a faulty prompt is found now, not after training.
     epoch_rows = len(data["train"])
     if earlier:
@@ -130,6 +125,8 @@ def _make_plan(
     schedule = _schedule(recipe, steps, choices.get("warmup_updates"))
     recipe = _resolved(recipe, model, hardware, schedule)
     check_layout(recipe.parallel, model, hardware, has_images, elsewhere=bool(target))
+    if samples_locally(recipe):
+        check_local_sampling(recipe.parallel, model)
     length, held_out = int(recipe.train.max_length), cache(splits.held_out)
     context = EvalContext(model, length, recipe.device, recipe, held_out, recorded)
     tasks = [_announced(build_task(t, context, closing), only_planning) for t in recipe.eval.tasks]
@@ -144,7 +141,7 @@ def _make_plan(
         rewards=rewards,
         steps=steps,
         schedule=schedule,
-        per_node=_processes_per_node(recipe, nodes),
+        per_node=processes_per_node(recipe, nodes),
         longest_task=max((task.longest for task in tasks), default=0),
         recorded=earlier.get("companions", {}),
         only_planning=only_planning,
@@ -210,20 +207,25 @@ def _resolved(recipe: Recipe, model: ModelSpec, hardware: Hardware, schedule: Lr
         "optimizer.lr": schedule.peak,
         "device": hardware.device.type,
         "precision": hardware.precision,
-        "parallel": recipe.parallel.resolved(),
     }
     if model.settings.quantization == "nf4" and not model.settings.lora:
         settings["model.quantization"] = "auto"  # It is only the base of an adapter to be merged.
     return with_settings(recipe, settings | recipe.method.resolve(recipe))
 
 
-def _processes_per_node(recipe: Recipe, nodes: int | None) -> int:
+def samples_locally(recipe: Recipe) -> bool:
+    """Say whether the local engine runs. A showcase uses it even beside servers."""
+    samples = recipe.method.samples or bool(recipe.eval.tasks)
+    return bool(recipe.showcase.prompts) or (samples and not recipe.engine.is_server)
+
+
+def processes_per_node(recipe: Recipe, nodes: int | None) -> int:
     """Without `nodes`, a job on GPUs is taken to have eight on each."""
     processes = recipe.parallel.processes
     if nodes:
         return processes // nodes
-    is_spread = processes > _USUAL_GPUS and recipe.device == "cuda"
-    return math.gcd(processes, _USUAL_GPUS) if is_spread else processes
+    is_spread = processes > USUAL_GPUS and recipe.device == "cuda"
+    return math.gcd(processes, USUAL_GPUS) if is_spread else processes
 
 
 def _count_steps(recipe: Recipe, rows: int) -> int:

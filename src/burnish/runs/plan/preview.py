@@ -7,19 +7,25 @@ from typing import Any
 from burnish.batch import TokenSequence
 from burnish.config import Recipe
 from burnish.config.data import Split
-from burnish.config.overrides import with_settings
 from burnish.data import Prompt, TokenizedRow
 from burnish.data.dataset import quotas
 from burnish.runs.manifest import stored_form
-from burnish.runs.plan.duration import estimate_seconds
+from burnish.runs.plan.disk import disk_bytes, staged_bytes
 from burnish.runs.plan.episode import play_episode
 from burnish.runs.plan.fast_paths import fast_paths
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.report import PlanReport
-from burnish.runs.plan.suggestions import suggestions
-from burnish.runs.plan.target import Target
-from burnish.runs.plan.warnings import data_warnings, disk_warnings, overview, settings_warnings
+from burnish.runs.plan.search import Choice, choose_layout
+from burnish.runs.plan.suggestions import slowness_warnings, suggestions
+from burnish.runs.plan.target import NETWORK_GBIT_S, Target
+from burnish.runs.plan.warnings import (
+    data_warnings,
+    disk_warnings,
+    layout_warnings,
+    overview,
+    settings_warnings,
+)
 from burnish.utils.secrets import redact, redact_samples
 
 _CONTEXT_TOKENS, _END_SEQUENCES = 16, 4
@@ -32,19 +38,22 @@ def preview(recipe: Recipe, samples: int, load_weights: bool, target: Target | N
 
 def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     planner = MemoryPlanner.of(plan)
-    memory, disk, train = planner.choose(), planner.disk_bytes(), plan.data["train"]
+    choice, disk, train = choose_layout(planner), disk_bytes(planner), plan.data["train"]
+    memory, duration, is_timed = choice.memory, choice.duration, planner.machine.is_known
+    staged = {"checkpoint": staged_bytes(choice.planner)} if planner.on_gpus else {}
     rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
     first = train[plan.order[0]]
     episode = play_episode(plan, first, load_weights) if isinstance(first, Prompt) else None
     shown = [_sides(row, plan) for row in rows[bool(episode) :] if not plan.recipe.agent]
     if episode and samples:
         shown.insert(0, {"episode": list(episode.trajectory.sequences)})
-    warnings = [*data_warnings(plan), *settings_warnings(plan), *disk_warnings(plan, disk)]
-    step_seconds, seconds = estimate_seconds(planner, memory) or (None, None)
+    warnings = [*data_warnings(plan), *settings_warnings(plan)]
+    warnings += [*layout_warnings(choice.planner), *slowness_warnings(planner, choice)]
+    warnings += disk_warnings(plan, disk)
     deterministic = plan.recipe.train.deterministic
     return PlanReport(
-        overview=redact(overview(plan)),
-        recipe=stored_form(with_settings(plan.recipe, memory.sizes)),
+        overview=redact(overview(plan, choice.recipe.parallel.processes)),
+        recipe=stored_form(choice.recipe),
         steps=plan.steps,
         data=redact({split: _describe(split, plan) for split in plan.data}),
         warnings=redact(warnings + (episode.warnings if episode else [])),
@@ -53,18 +62,33 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
         memory=memory.parts,
         limit_bytes=memory.limit,
         fits=memory.fits,
-        advice=suggestions(planner, memory),
+        advice=suggestions(planner, choice),
         disk_bytes=disk,
         rewards=redact(episode.rewards if episode else _trials(plan, train[0])),
         episode=redact(episode.lines if episode else []),
-        traffic_bytes=planner.traffic_bytes(memory),
+        traffic_bytes=duration.traffic.total,
         fast_paths=[
             *fast_paths(planner.policy.shape, plan.hardware, deterministic, plan.elsewhere)
         ],
         target=str(plan.target) if plan.target else None,
-        step_seconds=step_seconds,
-        seconds=seconds,
+        step_seconds=duration.step if is_timed else None,
+        seconds=duration.run if is_timed else None,
+        step_parts=duration.parts if is_timed else {},
+        network_bytes=duration.traffic.between_nodes,
+        choices=choice.settings,
+        needed_settings=_needed_there(choice) if plan.target else {},
+        engine_memory=memory.engine,
+        host_memory=memory.host | staged,
     )
+
+
+def _needed_there(choice: Choice) -> dict[str, Any]:
+    """A run knows neither how many GPUs a target has nor its network's speed."""
+    target, processes = choice.planner.plan.target, choice.recipe.parallel.processes
+    needed: dict[str, Any] = {"parallel.processes": processes} if processes > 1 else {}
+    if target and target.network_gbit_s != NETWORK_GBIT_S and processes > choice.planner.per_node:
+        needed |= choice.settings
+    return needed
 
 
 def _trials(plan: Plan, row: Any) -> list[str]:

@@ -1,6 +1,8 @@
 """A plan, as data and as text."""
 
-from collections.abc import Iterable, Iterator
+import json
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +51,18 @@ class PlanReport:
     """An estimate from arithmetic, if the device's speed is known."""
     seconds: float | None = None
     """The same for all steps and their held-out evaluations."""
+    step_parts: dict[str, float] = field(default_factory=dict)
+    """A step's seconds of sampling, compute, communication, weight_sync and offloading."""
+    network_bytes: int = 0
+    """The part of `traffic_bytes` that leaves the node."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The layout and the sizes that were `auto`, by their keys."""
+    needed_settings: dict[str, Any] = field(default_factory=dict)
+    """What `train` must be given on the target, to do as planned."""
+    engine_memory: dict[str, int] = field(default_factory=dict)
+    """What each GPU of an inference server holds while it is awake."""
+    host_memory: dict[str, int] = field(default_factory=dict)
+    """With GPUs, what the first node keeps in CPU memory."""
 
     def summary(self, color: bool = False, ascii_only: bool = False, recipe: bool = False) -> str:
         """Return the plan as text, which with `recipe` ends with every setting."""
@@ -66,7 +80,9 @@ class PlanReport:
             ),
             "Episode": text(self.episode),
             "Rewards": text(self.rewards),
+            "Layout": text(self._layout()),
             "Memory": text(self._memory()),
+            "Time of a step": text(self._time()),
             "Fast paths": text(self.fast_paths),
             "Recipe": text([dump_yaml(self.recipe).rstrip() if recipe else _RECIPE_ON_REQUEST]),
         }
@@ -90,8 +106,8 @@ class PlanReport:
                 f"step{', if every response reaches its limit' * is_rl}. This is arithmetic, "
                 "not a measurement, and may be off by a factor of two."
             )
-        if self.target and processes > 1:
-            yield f"Train it there with parallel.processes={processes}."
+        if self.needed_settings:
+            yield f"Train it there with {as_overrides(self.needed_settings)}."
 
     def short_samples(self) -> list[list[dict[str, Any]]]:
         """Return `samples` without the middles of long pieces."""
@@ -117,16 +133,34 @@ class PlanReport:
                 f"  read as {name}: {pluralize(n, 'row')}" for name, n in part["formats"].items()
             )
 
+    def _layout(self) -> Iterator[str]:
+        chosen = {key: v for key, v in self.choices.items() if v and not key.startswith("train.")}
+        if chosen.keys() - {"engine.slots"}:
+            yield from (as_overrides({key: value}) for key, value in chosen.items())
+
+    def _time(self) -> Iterator[str]:
+        parts = {name: seconds for name, seconds in self.step_parts.items() if seconds}
+        if len(parts) < 2 or not self.fits:
+            return
+        yield from (f"{name:<14}{_duration(seconds):>11}" for name, seconds in parts.items())
+        if sending := parts.get("communication"):
+            share, sent = sending / parts["compute"], format_gib(self.traffic_bytes)
+            far = f", {format_gib(n)} of it to other nodes" if (n := self.network_bytes) else ""
+            yield f"Communication is {share:.0%} of compute. Each process sends {sent}{far}."
+        if self.step_seconds and self.step_seconds < 0.999 * sum(parts.values()):
+            yield "Sampling overlaps with training."
+
     def _memory(self) -> Iterator[str]:
-        on_device = {name: size for name, size in self.memory.items() if size and name != "host"}
-        yield from (f"{name:<12}{format_gib(size):>11}" for name, size in on_device.items())
-        yield f"{'peak':<12}{format_gib(self.peak_bytes):>11} of {format_gib(self.limit_bytes)}"
-        if self.memory["host"]:
-            host = format_gib(self.memory["host"])
-            yield f"{'host':<12}{host:>11} of CPU memory, for offloaded activations and routing"
-        yield f"{'on disk':<12}{format_gib(self.disk_bytes):>11}"
-        if self.traffic_bytes:
-            yield f"{'sent':<12}{format_gib(self.traffic_bytes):>11} by each process in each step"
+        yield from _sizes({name: size for name, size in self.memory.items() if name != "host"})
+        yield f"{'peak':<14}{format_gib(self.peak_bytes):>11} of {format_gib(self.limit_bytes)}"
+        if self.engine_memory:
+            yield "On each GPU of a server:"
+            yield from _sizes(self.engine_memory, "  ")
+        for name, size in (item for item in self.host_memory.items() if item[1]):
+            use = "a checkpoint that is being written, if there is room"
+            use = use if name == "checkpoint" else name
+            yield f"{'host':<14}{format_gib(size):>11} of CPU memory on a node, for {use}"
+        yield f"{'on disk':<14}{format_gib(self.disk_bytes):>11}"
         train = self.recipe["train"]
         savings = (f", with {name}" for name in _SAVINGS if train[name])
         yield f"Micro-batches have up to {train['micro_batch_tokens']:,} tokens{''.join(savings)}."
@@ -136,6 +170,16 @@ class PlanReport:
             for sequence in sequences:
                 text = "".join(_marked(piece, marks) for piece in sequence["pieces"])
                 yield f"--- row {number}, {sequence['label']} ---\n{text}"
+
+
+def as_overrides(settings: Mapping[str, Any]) -> str:
+    """Return the settings as words for a shell."""
+    values = {key: json.dumps(v, separators=(",", ": ")) for key, v in settings.items()}
+    return " ".join(shlex.quote(f"{key}={text}".replace('"', "")) for key, text in values.items())
+
+
+def _sizes(parts: Mapping[str, int], indent: str = "") -> Iterator[str]:
+    return (f"{indent + name:<14}{format_gib(size):>11}" for name, size in parts.items() if size)
 
 
 def _duration(seconds: float) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 from burnish.data import Dataset
 from burnish.runs.manifest import data_key
 from burnish.runs.plan.lora import frozen_warnings
+from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan
 from burnish.utils.console import format_gib, pluralize
 
@@ -28,7 +29,7 @@ def log_plan(plan: Plan) -> None:
         log.warning(warning)
 
 
-def overview(plan: Plan) -> str:
+def overview(plan: Plan, processes: int | None = None) -> str:
     recipe, lora = plan.recipe, plan.recipe.model.lora
     weights = f"LoRA rank {lora.rank}" if lora else "all weights"
     weights += (
@@ -38,7 +39,7 @@ def overview(plan: Plan) -> str:
         weights += f", decoded from {plan.model.stored_format}"
     rollouts = plan.algorithm.rollouts
     unit = f"prompts x {rollouts.method.group_size} samples" if rollouts else "rows"
-    count = recipe.parallel.processes
+    count = processes or recipe.parallel.processes
     device = plan.target.gpu.name if plan.target else recipe.device
     devices = f"{count} x {device}" if count > 1 else device
     return (
@@ -92,6 +93,32 @@ def settings_warnings(plan: Plan) -> Iterator[str]:
     yield from frozen_warnings(plan.model, plan.recipe)
     yield from _numerics_warnings(plan)
     yield from _ineffective_settings(plan)
+
+
+def layout_warnings(planner: MemoryPlanner) -> Iterator[str]:
+    """Yield those that depend on the layout that was chosen."""
+    engine, servers, parallel = planner.recipe.engine, planner.servers, planner.parallel
+    if engine.lag and (not servers or servers.spec.sleeps):
+        why = "servers that sleep cannot" if servers else "the local engine cannot"
+        yield f"engine.lag: {why} sample during training, so rollouts are older but no faster."
+    if parallel.changed("frozen_shards") and not any(planner.frozen.values()):
+        yield (
+            "parallel.frozen_shards acts only on reward models and local teachers, so it has no "
+            "effect here."
+        )
+    if not (servers and planner.on_gpus):
+        return
+    if engine.starts_servers and (idle := parallel.processes - planner.per_node):
+        yield (
+            f"engine: servers are started only on the first node, so the other nodes' {idle} GPUs "
+            "wait while they sample. To use more, start servers yourself and list them in "
+            "engine.url."
+        )
+    if engine.url and servers.spec.sleeps:
+        yield (
+            "engine.url: the memory plan leaves out servers that you start. If they share "
+            "training's GPUs, lower train.max_memory by what they keep there."
+        )
 
 
 def _numerics_warnings(plan: Plan) -> Iterator[str]:
