@@ -1,6 +1,8 @@
-"""Load a model one weight at a time, so that quantized weights are never all expanded at once."""
+"""Load a model one weight at a time, so that converted weights are never all held at once."""
 
+import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,19 +10,27 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from burnish.models import nf4
+from burnish.models.files.location import report_load_errors
 from burnish.models.files.quantized import Stored4bit, StoredMxfp4, TensorReader
-from burnish.models.files.readers import stored_readers
+from burnish.models.files.readers import StoredTensor, stored_readers
 from burnish.models.fp32_weights import stays_in_fp32
+from burnish.models.lora.targets import expert_weights
 from burnish.models.moe.expert_weights import STORAGE_SUFFIX, is_experts
 from burnish.models.moe.packed import Nf4Weights
 from burnish.models.nf4_targets import nf4_weights
-from burnish.models.spec import ModelSpec
+from burnish.models.spec import ModelSpec, meta_model
+from burnish.utils.errors import InputError
+
+_READER = "read_values"
 
 
 def load_lazily(
-    source: ModelSpec, config: Any, dtype: torch.dtype, device: torch.device
+    source: ModelSpec, config: Any, dtype: torch.dtype, device: torch.device, defers: bool = False
 ) -> tuple[Any, set[str]]:
-    """Return the model and the names of its missing weights. Only NF4 ones are on the device."""
+    """Return the model and the names of its missing weights. Only NF4 ones are on the device.
+
+    With `defers`, the experts' weights stay in their files until `take_values` reads them.
+    """
     with torch.device("meta"):
         model = source.model_class.from_config(
             config,
@@ -44,6 +54,13 @@ def load_lazily(
             setattr(module, leaf + STORAGE_SUFFIX, storage)
             # PEFT needs the shape, which this has without the memory.
             weight = storage and torch.zeros((), dtype=dtype).expand(shape)
+        elif defers and read and is_experts(module) and len(shape) == 3:
+            kind = torch.float32 if stays_in_fp32(model, name) else dtype
+            # It takes no memory, and spoils any result that uses it unread.
+            unread = nn.Parameter(torch.full((), math.nan, dtype=kind).expand(shape))
+            setattr(unread, _READER, partial(_read_deferred, source, name, read, shape))
+            setattr(module, leaf, unread)
+            continue
         elif name in in_nf4 and isinstance(read, Stored4bit):
             weight = read.packed(dtype, device)
             weight = weight if weight.quant_state.shape == shape else None
@@ -61,6 +78,28 @@ def load_lazily(
         base = source.base
         model.generation_config = GenerationConfig.from_pretrained(base.name, **base.hub_kwargs)
     return model.eval(), missing
+
+
+def converts_experts(source: ModelSpec) -> bool:
+    """Say whether the experts' weights must be stacked or decoded, and so cannot be mapped."""
+    if not (stacks := expert_weights(model := meta_model(source))):
+        return False
+    readers, _ = stored_readers(source.base, model)
+    return not all(isinstance(readers.get(name), StoredTensor | None) for name in stacks)
+
+
+def take_values(parameter: Tensor) -> Tensor:
+    """Return a parameter's values. Deferred ones are read, only once, and it does not keep them."""
+    read = vars(parameter).pop(_READER, None)
+    return read().to(parameter.dtype) if read else parameter.data
+
+
+def _read_deferred(source: ModelSpec, name: str, read: TensorReader, shape: torch.Size) -> Tensor:
+    with report_load_errors(source.settings.name):
+        if (weight := stored_values(name, read, shape)) is not None:
+            return weight
+    key = "model.config" if source.settings.config else "model.name"
+    raise InputError(f"{key}: {name} has another shape in {source.base.name} than in the config.")
 
 
 def load_buffers(model: Any, readers: dict[str, TensorReader]) -> set[str]:

@@ -25,7 +25,7 @@ from burnish.models.hf_config import (
     freeze_rope,
     without_dropout,
 )
-from burnish.models.lazy_load import load_lazily
+from burnish.models.lazy_load import converts_experts, load_lazily
 from burnish.models.loaded import share_parameters
 from burnish.models.lora.adapters import load_adapter, merge_adapter, new_adapter
 from burnish.models.lora.files import read_adapter, set_adapter_weights
@@ -88,19 +88,15 @@ def load_frozen_on(base: Any, source: ModelSpec, hardware: Hardware, longest: in
     return _move_to_device(Policy(model, hardware, source.processor), longest, copy_frozen=False)
 
 
-def load_inference_copy(source: ModelSpec, hardware: Hardware, longest: int, seed: int) -> Policy:
-    """Load a policy without masters, whose trained weights are always copied from another."""
-    return _move_to_device(_build_policy(source, hardware, seed, hardware.dtype), longest)
-
-
-def load_mapped(source: ModelSpec, hardware: Hardware, seed: int) -> Policy:
+def load_mapped(source: ModelSpec, hardware: Hardware, seed: int, defers: bool = False) -> Policy:
     """Load a policy whose weights stay memory-mapped until the caller moves them to a device.
 
     transformers maps the files' tensors if it need not convert them. New tokens' rows are averages,
-    though, which must not be rounded.
+    though, which must not be rounded. With `defers`, experts that cannot be mapped are left unread,
+    and the caller must get each weight with `take_values`.
     """
     stored = None if source.tokens.new else stored_dtype(source.base)
-    return _build_policy(source, hardware, seed, stored or hardware.master_dtype)
+    return _build_policy(source, hardware, seed, stored or hardware.master_dtype, defers=defers)
 
 
 def frozen_hardware(source: ModelSpec, device: str) -> Hardware:
@@ -183,13 +179,14 @@ def _build_policy(
     load_dtype: torch.dtype,
     loaded: Any = None,
     base: Any = None,
+    defers: bool = False,
 ) -> Policy:
     """Build a policy from the spec's files, on the caller's `loaded` model, or on a `base`."""
     with report_load_errors(source.settings.name), seeded(seed, _CPU):
         if base is not None:
             model = _with_adapter(_sharing_weights(base), source)
         elif loaded is None:
-            model = _load_with_adapter(source, load_dtype, hardware)
+            model = _load_with_adapter(source, load_dtype, hardware, defers)
         else:
             model = _adopt(loaded, source, load_dtype, hardware)
         hf_model = model.get_base_model() if source.settings.lora else model
@@ -252,13 +249,15 @@ def _adopt(model: Any, source: ModelSpec, load_dtype: torch.dtype, hardware: Har
     return model
 
 
-def _load_with_adapter(source: ModelSpec, load_dtype: torch.dtype, hardware: Hardware) -> Any:
+def _load_with_adapter(
+    source: ModelSpec, load_dtype: torch.dtype, hardware: Hardware, defers: bool = False
+) -> Any:
     """Start an adapter, continue one, or train all weights, with any adapter merged in."""
     if source.settings.lora is None:
         if source.adapter:
             return to_stock_model(load_fp32(source)).requires_grad_(True)
-        return _load_hf_model(source, load_dtype, hardware.device)
-    return _with_adapter(_load_hf_model(source, hardware.dtype, hardware.device), source)
+        return _load_hf_model(source, load_dtype, hardware.device, defers)
+    return _with_adapter(_load_hf_model(source, hardware.dtype, hardware.device, defers), source)
 
 
 def _with_adapter(model: Any, source: ModelSpec) -> Any:
@@ -269,7 +268,9 @@ def _with_adapter(model: Any, source: ModelSpec) -> Any:
     return new_adapter(model, source, lora)
 
 
-def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) -> Any:
+def _load_hf_model(
+    source: ModelSpec, dtype: torch.dtype, device: torch.device, defers: bool = False
+) -> Any:
     """Load the base on the CPU, except that quantized weights go straight to the device."""
     settings, packed = source.settings, source.settings.quantization == "nf4"
     if settings.lora or source.adapter:
@@ -282,8 +283,14 @@ def _load_hf_model(source: ModelSpec, dtype: torch.dtype, device: torch.device) 
     stored = (source.base.rounding or dtype) if packed else dtype
     meta = meta_model(source) if packed else None
     packs_experts = packed and source.nf4_experts and expert_weights(meta)
-    if source.stored_format or packs_experts:
-        model, missing = load_lazily(source, config, stored, device)
+    # transformers draws random numbers for a new head, which one process's weights depend on.
+    defers = (
+        defers
+        and not (packed or source.base.rounding or source.value_head)
+        and converts_experts(source)
+    )
+    if source.stored_format or packs_experts or defers:
+        model, missing = load_lazily(source, config, stored, device, defers)
     else:
         extra = (
             nf4.loading_kwargs(dtype, device, unquantized_modules(meta, source)) if packed else {}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from burnish.batch import Batch, Episode, build_batch, split_episodes
 from burnish.distributed.cluster import Cluster
 from burnish.models import ModelSpec, choose_hardware, load_policy
+from burnish.models.lazy_load import take_values
 from burnish.models.load import load_mapped
 from burnish.trainer.config import TrainerConfig
 from burnish.trainer.gradients import Gradients, norms_of
@@ -128,9 +129,9 @@ class DdpWorker(Worker):
                 shard.copy_(original[name])
 
     def _copy_weights(self, checkpoint: ModelSpec) -> None:
-        saved = dict(load_mapped(checkpoint, self.config.hardware, 0).named_parameters())
+        saved = load_mapped(checkpoint, self.config.hardware, 0, defers=True)
         for name in self.optimizer.parameters:
-            self._load_shard(name, saved[name].data)
+            self._load_shard(name, take_values(saved.get_parameter(name)))
 
     def _load_shard(self, name: str, full: Tensor) -> None:
         shard, start = self.optimizer.shard(name), self._shard_starts.get(name, 0)

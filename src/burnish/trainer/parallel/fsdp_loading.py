@@ -21,6 +21,7 @@ from burnish.batch import build_batch
 from burnish.config.parallel import ParallelConfig
 from burnish.models import Hardware, ModelSpec, Policy
 from burnish.models.dropout import add_dropout
+from burnish.models.lazy_load import take_values
 from burnish.models.load import prepare_policy
 from burnish.models.moe.dispatch import patch_split_experts, stacked_experts, unwrap_experts
 from burnish.models.moe.expert_weights import projection_names
@@ -110,7 +111,7 @@ def _split_experts(
             projection.matrices.keep(group.held)
             continue
         weight = getattr(experts, name)
-        held = _as_shard(weight.data[group.held], weight.requires_grad, hardware)
+        held = _as_shard(take_values(weight)[group.held], weight.requires_grad, hardware)
         stack = DTensor.from_local(held.to(hardware.device, copy=True), mesh, [Shard(0)])
         setattr(experts, name, nn.Parameter(stack, weight.requires_grad))
         split.add(getattr(experts, name))
@@ -141,7 +142,7 @@ def _shard(
     for parameter in (
         p for p in unit.parameters() if p not in unsharded and not isinstance(p, DTensor)
     ):
-        parameter.data = _as_shard(parameter.data, parameter.requires_grad, hardware)
+        parameter.data = _as_shard(take_values(parameter), parameter.requires_grad, hardware)
     on_gpu = hardware.device.type == "cuda"
     stays_gathered = settings.shard in ("gradients", "optimizer") and mesh.shape[-1] > 1
     sharded: Any = fully_shard(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.models import Hardware, ModelSpec, Policy, nf4
 from burnish.models.fp32_weights import frozen_in_fp32
+from burnish.models.lazy_load import take_values
 from burnish.models.load import load_mapped
 from burnish.models.moe.dispatch import patch_experts
 from burnish.models.vision.tower import tower_parameters
@@ -30,9 +31,10 @@ def load_unsharded(
 
     Besides the caller's choice, quantized weights stay whole, and so does a vision tower, which
     each rank runs as often as it has images. So do the few frozen weights that are kept in fp32,
-    since shards are gathered in one dtype. Masters are kept for each weight's `updated_part`.
+    since shards are gathered in one dtype. Masters are kept for each weight's `updated_part`. The
+    caller gets the other weights with `take_values`.
     """
-    policy = load_mapped(source, hardware, seed)
+    policy = load_mapped(source, hardware, seed, defers=True)
     patch_experts(policy, hardware.matmul)
     exact = frozen_in_fp32(policy.hf_model) if hardware.dtype.itemsize < 4 else set()
     whole = {
@@ -41,14 +43,15 @@ def load_unsharded(
         *exact,
     }
     whole |= {p for p in policy.parameters() if nf4.is_packed(p) or not p.numel()}
-    masters = {
-        name: updated_part(parameter.detach()).to(hardware.device, torch.float32, copy=True)
-        for name, parameter in policy.named_parameters()
-        if hardware.has_master_weights and parameter.requires_grad and parameter in whole
-    }
-    for parameter in (p for p in policy.parameters() if p in whole and not nf4.is_packed(p)):
+    masters = {}
+    for name, parameter in policy.named_parameters():
+        if parameter not in whole or nf4.is_packed(parameter):
+            continue
+        values = take_values(parameter)
+        if hardware.has_master_weights and parameter.requires_grad:
+            masters[name] = updated_part(values).to(hardware.device, torch.float32, copy=True)
         dtype = torch.float32 if parameter in exact else hardware.dtype
-        parameter.data = parameter.data.to(hardware.device, dtype, copy=True)
+        parameter.data = values.to(hardware.device, dtype, copy=True)
     if not whole.issuperset(policy.parameters()):
         _copies[policy] = _copy_modules(policy, whole, source)
     return policy, whole, masters

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from burnish.config.parallel import ParallelConfig
 from burnish.models import Hardware, ModelSpec, Policy
 from burnish.models.dropout import add_dropout
+from burnish.models.lazy_load import take_values
 from burnish.models.load import prepare_policy
 from burnish.models.vision.tower import tower_parameters
 from burnish.trainer.parallel.checks import refuse_separate_experts
@@ -34,12 +35,13 @@ def load_for_zero(
     refuse_separate_experts(policy)
     for name, parameter in policy.named_parameters():
         if hardware.has_master_weights and parameter.requires_grad:
+            parameter.data = take_values(parameter)
             masters.setdefault(name, parameter.data)
     placed = set(whole)
     for unit in (*policy.layers, policy):
         unplaced = [p for p in unit.parameters() if p not in placed]
         for parameter in unplaced:
-            parameter.data = parameter.data.to(hardware.device, hardware.dtype, copy=True)
+            parameter.data = take_values(parameter).to(hardware.device, hardware.dtype, copy=True)
         if settings.stage == 3:
             partition(unplaced, settings, hardware)
         placed.update(unplaced)
