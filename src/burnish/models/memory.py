@@ -108,10 +108,11 @@ class MemoryEstimate:
 
     @property
     def passing_bytes(self) -> int:
-        """Return the bytes of `weights` and `gradients` that are free between passes."""
-        return (self._gathered_bytes + self._reducing_bytes) * (
-            not self.sharding.settings.zero_stage
-        )
+        """Return the bytes of `weights` and `gradients` that are free between steps."""
+        if self.sharding.settings.zero_stage:
+            return 0
+        gradients = sum(self._state(group)[1] for group in self._sharded)
+        return self._gathered_bytes + self._reducing_bytes + round(gradients)
 
     @property
     def reference_bytes(self) -> int:
