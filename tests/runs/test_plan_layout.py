@@ -177,12 +177,13 @@ def test_the_hosts_memory_limits_offloading_but_not_checkpoints(plan):
     assert advised(refused) == ["parallel.cpu_offload=auto"]
 
 
-def test_a_slower_network_takes_longer_and_its_plan_names_every_choice(plan):
-    usual, slow = plan(LARGE), plan(LARGE, target="32xH100,25Gb/s")
-    assert slow.step_parts["communication"] == pytest.approx(slow.network_bytes / (0.6 * 25e9 / 8))
+def test_a_slower_network_keeps_shards_within_a_node_and_the_plan_says_how(plan):
+    settings = LARGE, LORA
+    usual, slow = plan(*settings), plan(*settings, target="32xH100,5Gb/s")
+    assert slow.network_bytes < usual.network_bytes / 100
     assert usual.needed_settings == {"parallel.processes": 32}
     words = shlex.split(slow.summary().splitlines()[3].removeprefix("Train it there with ")[:-1])
-    assert plan(LARGE, *words).recipe == slow.recipe
+    assert plan(*settings, *words).recipe == slow.recipe
     assert any("the other nodes' 24 GPUs wait" in warning for warning in usual.warnings)
 
 

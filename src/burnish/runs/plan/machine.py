@@ -19,6 +19,10 @@ _CORE_BYTES, _MOST_CPU_BYTES, _BETWEEN_CPU_RANKS = 15e9, 80e9, 2e9
 _SAME_GPU = 1.05  # Cards of one model differ by less than this in the memory that they report.
 
 
+def network_rate(gbit_s: float = NETWORK_GBIT_S) -> float:
+    return _GPU_BANDWIDTH * gbit_s * 1e9 / 8
+
+
 class Rates(NamedTuple):
     """What one process does in a second, and the seconds that a layer takes at least."""
 
@@ -49,9 +53,9 @@ class Rates(NamedTuple):
         if is_half:
             is_emulated = hardware.dtype == torch.bfloat16 and not gpu.has_bf16
             peak = gpu.fp32_tflops if is_emulated else gpu.half_tflops
-        network = (plan.target.network_gbit_s if plan.target else NETWORK_GBIT_S) / 8
-        nominal = gpu.memory_gb_s, gpu.link_gb_s, network, gpu.pcie_gb_s
-        memory, link, network, pcie = (_GPU_BANDWIDTH * rate * 1e9 for rate in nominal)
+        network = network_rate(plan.target.network_gbit_s) if plan.target else network_rate()
+        nominal = gpu.memory_gb_s, gpu.link_gb_s, gpu.pcie_gb_s
+        memory, link, pcie = (_GPU_BANDWIDTH * rate * 1e9 for rate in nominal)
         flops, host = _GPU_ARITHMETIC * peak * 1e12, _MOST_CPU_BYTES / plan.per_node
         return cls(flops, memory, link, network, pcie, host, 2.5e-3, 1e-4)
 

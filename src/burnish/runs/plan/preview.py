@@ -1,6 +1,7 @@
 """What `burnish plan` reports: the resolved recipe, and what the data becomes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -13,12 +14,13 @@ from burnish.runs.manifest import stored_form
 from burnish.runs.plan.disk import disk_bytes, staged_bytes
 from burnish.runs.plan.episode import play_episode
 from burnish.runs.plan.fast_paths import fast_paths
+from burnish.runs.plan.machine import network_rate
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.report import PlanReport
 from burnish.runs.plan.search import Choice, choose_layout
 from burnish.runs.plan.suggestions import slowness_warnings, suggestions
-from burnish.runs.plan.target import NETWORK_GBIT_S, Target
+from burnish.runs.plan.target import Target
 from burnish.runs.plan.warnings import (
     data_warnings,
     disk_warnings,
@@ -76,19 +78,21 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
         step_parts=duration.parts if is_timed else {},
         network_bytes=duration.traffic.between_nodes,
         choices=choice.settings,
-        needed_settings=_needed_there(choice) if plan.target else {},
+        needed_settings=_needed_there(planner, choice) if plan.target else {},
         engine_memory=memory.engine,
         host_memory=memory.host | staged,
     )
 
 
-def _needed_there(choice: Choice) -> dict[str, Any]:
+def _needed_there(planner: MemoryPlanner, choice: Choice) -> dict[str, Any]:
     """A run knows neither how many GPUs a target has nor its network's speed."""
-    target, processes = choice.planner.plan.target, choice.recipe.parallel.processes
+    processes, machine = choice.recipe.parallel.processes, planner.machine
     needed: dict[str, Any] = {"parallel.processes": processes} if processes > 1 else {}
-    if target and target.network_gbit_s != NETWORK_GBIT_S and processes > choice.planner.per_node:
-        needed |= choice.settings
-    return needed
+    if machine.rates.network == network_rate():
+        return needed
+    usual = replace(machine, rates=machine.rates._replace(network=network_rate()))
+    is_same = choose_layout(replace(planner, machine=usual)).settings == choice.settings
+    return needed if is_same else needed | choice.settings
 
 
 def _trials(plan: Plan, row: Any) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from burnish.config import Recipe
 from burnish.config.overrides import with_settings
 from burnish.config.recipe import offload_conflicts
+from burnish.models.shape import meta_model
 from burnish.models.traffic import predict_traffic
 from burnish.runs.plan.duration import Duration
 from burnish.runs.plan.memory import SLOTS, MemoryPlanner
@@ -16,6 +17,7 @@ from burnish.runs.plan.servers import placements
 from burnish.runs.plan.target import USUAL_GPUS
 from burnish.trainer.config import MAX_SLOTS
 from burnish.trainer.layouts import divisors, layout_choices
+from burnish.trainer.parallel.checks import check_experts
 from burnish.trainer.sizes import SAVINGS, MemoryPlan, smallest
 from burnish.utils.errors import InputError
 
@@ -67,6 +69,9 @@ def choose_layout(planner: MemoryPlanner) -> Choice:
         if choices and _is_unconstrained(found[-1]):
             break
     if not found:
+        if (parallel := planner.parallel).expert != 1:
+            shards = parallel.expert_shards(planner.per_node)
+            check_experts(meta_model(planner.model), int(parallel.expert), shards)
         raise InputError(
             "parallel: no layout suits all of the settings that are given. Set parallel.shard, "
             "and the error will name the one at fault."
