@@ -7,8 +7,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import burnish
+from burnish.models.moe import parallel
 from tests.helpers import gpu_ranks, layouts, reference, tiny
 from tests.helpers.parallel_cases import ZERO, assert_like_one_process, case_folder, recipe_of
 from tests.helpers.ranks import train_all
@@ -21,7 +23,7 @@ LORA = {"lora": {"rank": 4}}
 ALL = len(layouts.EPISODES)
 # The processes, model, layout, trainer's options and number of episodes.
 UPDATES = {
-    "full": (2, "llama", {"expert": 2, "shard": "full"}, {}, ALL),
+    "full": (2, "ergo", {"expert": 2, "shard": "full"}, {}, ALL),
     "idle-rank": (2, "idle", {"expert": 2, "shard": "none"}, CHECKPOINTED, ALL),
     "one-row": (2, "deepseek_v3", {"expert": 2, "shard": "optimizer"}, {}, 1),
     "adapter": (2, "idle", {"expert": 2, "shard": "full"}, LORA | CHECKPOINTED, ALL),
@@ -80,7 +82,20 @@ def folder(tmp_path_factory):
         idle.model.layers[1].mlp.router.bias.data[1] = -100
         idle.save_pretrained("idle")
         tiny.tokenizer().save_pretrained("idle")
+        save_with_a_norm_for_each_expert("ergo")
         yield path
+
+
+def save_with_a_norm_for_each_expert(folder):
+    sizes = {"first_dense_intermediate_size": 32, "moe_intermediate_size": 32, "hidden_size": 32}
+    sizes |= {"shared_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.ErgoConfig(vocab_size=len(tiny.VOCABULARY), **sizes)
+    torch.manual_seed(0)
+    model = transformers.ErgoForCausalLM(config)
+    model.model.layers[1].mlp.experts.post_expert_norm.weight.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
 
 
 def under(layout, case, output, *others, processes=2):
@@ -157,6 +172,25 @@ def test_a_resume_on_the_same_ranks_is_exact(two_ranks):
 def test_split_and_sharded_experts_resume_in_one_process(four_ranks):
     burnish.train(recipe_of("sft", "from-four"))
     assert_like_one_process("sft", "from-four")
+
+
+def test_a_token_goes_to_a_rank_once(monkeypatch):
+    """Both ranks have the same tokens here, so each receives twice what it sends to itself."""
+    ids, weights = torch.tensor([[0, 1], [1, 2], [3, 2]]), torch.rand(3, 2)
+    counts = []
+
+    def exchange(rows, group, sent, received):
+        counts.append(sent)
+        own = rows[: sent[0]]
+        return torch.cat([own, own])[: sum(received)]
+
+    monkeypatch.setattr(parallel, "_all_to_all", exchange)
+    group = parallel.ExpertGroup(None, rank=0, size=2, count=2)
+    found = group.forward(
+        lambda rows, ids: rows * (1 + ids[:, None]), torch.ones(3, 1), ids, weights
+    )
+    assert counts[1:] == [[2, 2]] * 4
+    assert found[0].item() == pytest.approx((weights[0, 0] + 2 * weights[0, 1]).item())
 
 
 def test_a_sharded_optimizer_sends_the_model_once_whatever_the_micro_batches(two_ranks):
