@@ -21,6 +21,7 @@ from burnish.trainer.gradients import Gradients, norms_of
 from burnish.trainer.offload import Offloader
 from burnish.trainer.optimizer import to_local
 from burnish.trainer.parallel.dims import DUMMY_EPISODE, ParallelDims
+from burnish.trainer.results import ForwardBackwardResult
 from burnish.trainer.worker import LoadPolicy, LossCall, Worker
 from burnish.utils.errors import InputError, RankFailure, first_line
 from burnish.utils.seeds import derive_seed
@@ -157,7 +158,19 @@ class DdpWorker(Worker):
         return [parts[start : start + dp_degree] for start in range(0, len(parts), dp_degree)]
 
     def _may_shrink(self, calls: Sequence[LossCall]) -> bool:
-        return False  # The other ranks are in the middle of a collective.
+        rounds = (across_ranks for call in calls for across_ranks in self._rounds(call.episodes))
+        return self._survives_failed_pass and any(len(p) > 1 for parts in rounds for p in parts)
+
+    @property
+    def _survives_failed_pass(self) -> bool:
+        """Whether all ranks can leave a pass at any point, and then make it again."""
+        return True
+
+    def _add_gradient(self, call: LossCall, scale: float) -> ForwardBackwardResult:
+        if not self._survives_failed_pass:
+            return super()._add_gradient(call, scale)
+        with self.cluster.sharing_out_of_memory(self._dims.groups):
+            return super()._add_gradient(call, scale)
 
     def _dropout_seed(self, call: int) -> int:
         return derive_seed(super()._dropout_seed(call), self._rank)

@@ -119,8 +119,13 @@ class ZeroWorker(DdpWorker):
         )
 
     def _backward(self, loss: Tensor) -> None:
-        self._is_mid_update = True
-        self._engine.backward(loss)
+        with self.cluster.all_or_none():  # DeepSpeed has no way back from half a backward pass.
+            self._is_mid_update = True
+            self._engine.backward(loss)
+
+    @property
+    def _survives_failed_pass(self) -> bool:
+        return self._stage < 3  # Its own gathers of weights cannot be voted on.
 
     def _clear_gradients(self) -> None:
         if self._is_mid_update:  # DeepSpeed drops its gradients only by stepping.
