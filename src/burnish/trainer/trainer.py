@@ -33,7 +33,6 @@ from burnish.trainer.config import TrainerConfig, open_spec, resolve_config, res
 from burnish.trainer.folders import read_saved_state, replacing_model
 from burnish.trainer.function_loss import LossFunction, all_positions, forward_backward_function
 from burnish.trainer.offload import Offloader
-from burnish.trainer.parallel.checks import check_layout
 from burnish.trainer.results import ForwardBackwardResult, OptimStepResult
 from burnish.trainer.sampler import Sampler, build_engine, check_engine
 from burnish.trainer.shared_base import SharedBase
@@ -117,8 +116,12 @@ class Trainer:
                 },
             )
             layout = config.parallel
-            check_layout(layout, config.model, config.hardware)
-            if config.model.loaded and (layout.shards_params or layout.zero_stage):
+            on_copy = (
+                layout.shards_params
+                or layout.zero_stage
+                or (cluster and layout.shard == "optimizer")
+            )
+            if config.model.loaded and on_copy:
                 log.warning(
                     "Sharded training works on a copy, so the model that you passed keeps its "
                     "starting weights. Get the trained ones with save_model."
