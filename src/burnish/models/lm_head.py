@@ -208,6 +208,8 @@ class RecomputedLogprobs(torch.autograd.Function):
             )
             del softmax, d_logits
             for index, part in enumerate(parts):
-                if part is not None:
-                    totals[index] = part.to(picked.dtype) + totals.get(index, 0)
+                if part is not None and index in totals:
+                    totals[index] += part
+                elif part is not None:
+                    totals[index] = part.to(picked.dtype)
         return None, None, d_hidden, *map(totals.get, range(len(ctx.parameters)))
