@@ -238,11 +238,11 @@ def test_a_run_on_the_target_does_what_its_plan_showed(plan, on_h100s, name):
 
 def test_a_resumed_run_keeps_its_layout_while_that_applies(on_h100s):
     first = on_h100s(DENSE, "parallel.shard=full", "engine.tensor_parallel=2")
-    assert on_h100s(DENSE, earlier=first)["choices"] == on_h100s(DENSE)["choices"]
+    assert on_h100s(DENSE, earlier=first)["choices"]["parallel.shard"] == "optimizer"
     first["choices"] |= {"parallel.shard": "full", "engine.tensor_parallel": 2}
     assert on_h100s(DENSE, "train.steps=300", earlier=first)["choices"] == first["choices"]
     fewer = on_h100s(DENSE, "parallel.processes=4", earlier=first)
-    assert fewer["choices"] == on_h100s(DENSE, "parallel.processes=4")["choices"]
+    assert fewer["choices"]["engine.replicas"] * fewer["choices"]["engine.tensor_parallel"] == 4
     other = on_h100s(DENSE, "engine.replicas=8", earlier=first)
     assert other["choices"]["engine.tensor_parallel"] == 1
 

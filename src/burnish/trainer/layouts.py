@@ -31,9 +31,10 @@ def layout_choices(
     # The local engine needs all experts, so splitting frozen ones would only add a copy.
     splits = [1] if model.settings.lora and samples_locally else divisors(asked.processes)
     splits = [n for n in splits if n == 1 or not obstacle(n, 1)]
+    experts = splits if asked.expert == "auto" and len(splits) > 1 else [asked.expert]
     offloads = [False, True] if hardware.device.type == "cuda" else [False]
     for offload in offloads if asked.cpu_offload == "auto" else [asked.cpu_offload]:
-        for expert in splits if asked.expert == "auto" else [asked.expert]:
+        for expert in experts:
             for sharding in _shardings(asked, per_node, bool(model.loaded)):
                 settings = {**sharding, "expert": expert, "cpu_offload": offload}
                 try:
@@ -42,7 +43,7 @@ def layout_choices(
                     continue
                 if any(trainer_conflicts(model.settings, optimizer, layout, hardware.precision)):
                     continue
-                if expert == 1 or not obstacle(expert, layout.expert_shards(per_node)):
+                if expert in ("auto", 1) or not obstacle(expert, layout.expert_shards(per_node)):
                     yield layout
 
 

@@ -42,7 +42,6 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     planner = MemoryPlanner.of(plan)
     choice, disk, train = choose_layout(planner), disk_bytes(planner), plan.data["train"]
     memory, duration, is_timed = choice.memory, choice.duration, planner.machine.is_known
-    staged = {"checkpoint": staged_bytes(choice.planner)} if planner.on_gpus else {}
     rows = [train[plan.order[cursor]] for cursor in range(min(samples, len(train)))]
     first = train[plan.order[0]]
     episode = play_episode(plan, first, load_weights) if isinstance(first, Prompt) else None
@@ -80,7 +79,7 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
         choices=choice.settings,
         needed_settings=_needed_there(planner, choice) if plan.target else {},
         engine_memory=memory.engine,
-        host_memory=memory.host | staged,
+        host_memory=memory.host | {"checkpoint": staged_bytes(choice.planner, memory)},
     )
 
 

@@ -62,7 +62,7 @@ class PlanReport:
     engine_memory: dict[str, int] = field(default_factory=dict)
     """What each GPU of an inference server holds while it is awake."""
     host_memory: dict[str, int] = field(default_factory=dict)
-    """With GPUs, what the first node keeps in CPU memory."""
+    """What the first node keeps in CPU memory, apart from `memory`."""
 
     def summary(self, color: bool = False, ascii_only: bool = False, recipe: bool = False) -> str:
         """Return the plan as text, which with `recipe` ends with every setting."""
