@@ -101,6 +101,7 @@ def main() -> None:
 def _layout(report: burnish.PlanReport) -> str:
     parallel, engine = report.recipe["parallel"], report.recipe["engine"]
     words = [f"`shard: {parallel['shard']}`"] * (parallel["processes"] > 1)
+    words += [f"`group: {parallel['group']}`"] * (parallel["group"] != "auto")
     words += [f"`expert: {parallel['expert']}`"] * (parallel["expert"] not in ("auto", 1))
     words += [f"{part} offloaded" for part in parallel["offload_while_sampling"]]
     servers = f"{engine['replicas']} x vLLM on {engine['tensor_parallel']}"

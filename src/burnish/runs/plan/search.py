@@ -27,7 +27,7 @@ LAYOUT_KEYS = (
     *(f"engine.{n}" for n in ("replicas", "tensor_parallel", "devices", "memory_share", "sleep")),
 )
 # The estimate is rough, so a layout must be this much faster to displace a simpler one.
-_WORTHWHILE, _SAME_TIME = 1.03, 1.01
+_WORTHWHILE, _SAME_TIME = 1.05, 1.01
 _SAME_MEMORY = 0.01  # As a fraction of the limit.
 
 
