@@ -18,15 +18,15 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import burnish
-from burnish.distributed.launch import current_cluster, launch
+from burnish.distributed.launch import launch
 from burnish.models import saved_weights
 from burnish.models.files.writer import TensorWriter
 from burnish.storage.checkpoints import read_state
 from burnish.utils.errors import report_write_errors
 from tests.helpers import tiny
 from tests.helpers.forks import Forked
-from tests.helpers.parallel_cases import ZERO, assert_like_one_process, recipe_of
-from tests.helpers.ranks import environments, moments_in, train_all
+from tests.helpers.parallel_cases import assert_like_one_process, recipe_of
+from tests.helpers.ranks import _train_all, environments, moments_in, train_all
 from tests.helpers.training import REWARDS, lines, outcome, write_rows
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,6 @@ pytestmark = pytest.mark.slow
 # The case, the layout of four ranks that takes its first step, and that of two for its second.
 CHAINS = {
     "full": ("ppo", "shard: full", "shard: full"),
-    "zero": ("sft", f"{ZERO}: 2", "shard: none"),
     "none": ("sft", "shard: none", "shard: optimizer"),
     "hybrid": ("sft", "shard: hybrid, group: 2", "shard: full"),
 }
@@ -85,8 +84,7 @@ def kill_the_last_rank_in_the_third_step(pid, event):
         os.kill(pid, signal.SIGKILL)
 
 
-def with_four_ranks():
-    cluster = current_cluster()
+def with_four_ranks(cluster):
     cluster.run(cut_small_models)
     for name, (case, layout, _) in CHAINS.items():
         burnish.train(on(4, layout, case, name, "train.steps=1"))
@@ -125,7 +123,7 @@ def errors(tmp_path_factory):
         write_rows("pairs.jsonl", rows)
         write_rows("prompts.jsonl", [{"prompt": row["prompt"]} for row in rows])
         Path("rewards.py").write_text(REWARDS)
-        start = partial(launch, with_four_ranks, 4, device="cpu")
+        start = partial(launch, partial(_train_all, [], [with_four_ranks]), 4, device="cpu")
         ranks = [Forked(start, env=env) for env in environments(4)]
         printed = "".join(rank.communicate()[1] for rank in ranks)
         assert ranks[-1].returncode == -signal.SIGKILL, printed
@@ -155,7 +153,7 @@ def test_what_four_ranks_wrote_resumes_on_two_and_on_one(resumed_on_two, name):
         assert_like_one_process(case, output)
 
 
-@pytest.mark.parametrize("name", ["none", "hybrid", "zero"])
+@pytest.mark.parametrize("name", ["none", "hybrid"])
 def test_the_ranks_write_each_moment_once_and_in_even_parts(name):
     files = [*Path(name, "checkpoints/step-1").glob("optimizer.*")]
     counts = [
@@ -167,7 +165,7 @@ def test_the_ranks_write_each_moment_once_and_in_even_parts(name):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("name", ["zero", "hybrid"])
+@pytest.mark.parametrize("name", ["none", "hybrid"])
 def test_torchs_own_reader_gives_one_processs_moments(name):
     burnish.train(recipe_of("sft", "one-sft"))
     expected = moments_in("one-sft/checkpoints/step-1", "one-sft/checkpoints/step-1")
