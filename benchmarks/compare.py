@@ -21,7 +21,7 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-FREE_RUNNING = "Burnish, with `engine.lockstep: false`"
+LOCKSTEP = "Burnish, with `engine.lockstep: true`"
 
 
 def measure(
@@ -41,7 +41,7 @@ def measure(
         peers = {f"TRL ({best})": run_trl(workload, best)}
     ours = _pooled(before, run_burnish(workload, precision))
     if workload.environment:
-        peers[FREE_RUNNING] = run_burnish(workload, precision, "engine.lockstep=false")
+        peers[LOCKSTEP] = run_burnish(workload, precision, "engine.lockstep=true")
     if not (options.against or options.stock):
         peers["TRL, with a tuned allocator"] = run_trl(workload, best, allocator=True)
         if with_fp32_weights != best:
@@ -71,12 +71,7 @@ def compare(workload: Workload, peak: float, options: argparse.Namespace) -> boo
             f"| {run.peak_bytes / 1e9:.2f} | {utilization} |",
             flush=True,
         )
-    name, main = next(iter(peers.items()))
-    free = peers.get(FREE_RUNNING, ours)
-    if free is not ours:
-        speedup = main.step_seconds / free.step_seconds
-        print(f"\n{FREE_RUNNING}, is {speedup:.2f} times as fast as {name}.")
-    return same_work(ours, main) and same_work(free, main)
+    return same_work(ours, next(iter(peers.values())))
 
 
 def compare_all(options: argparse.Namespace) -> bool:

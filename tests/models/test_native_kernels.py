@@ -88,7 +88,7 @@ def test_rotation(dtype, target):
 
 
 @each_target
-@pytest.mark.parametrize("rows", [0, 1, 2, 7, 16, 33, 64])
+@pytest.mark.parametrize("rows", [0, 1, 2, 7, 16, 33, 64, 130])
 @pytest.mark.parametrize("width", [80, 96])  # Only the second is multiplied in pairs.
 def test_thin_product(dtype, target, rows, width):
     weights = [torch.randn(outputs, width, dtype=dtype) for outputs in (48, 16, 32)]

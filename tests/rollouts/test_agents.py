@@ -18,6 +18,7 @@ from burnish.algorithms.policy_gradient import PolicyGradient
 from burnish.rollouts.agents import host
 from burnish.rollouts.agents.program import Outcome, Program
 from burnish.rollouts.agents.runner import AgentRunner
+from burnish.sampling import LocalEngine
 from burnish.utils.process_tree import is_alive
 from tests.helpers import tiny
 from tests.helpers.agents import AGENTS
@@ -176,6 +177,7 @@ def test_a_blocked_event_loop_costs_only_its_episode(recipe, agent, monkeypatch)
 
 def test_episodes_that_share_a_lock_are_not_kept_in_lockstep(recipe, agent, monkeypatch, caplog):
     monkeypatch.setattr(AgentRunner, "patience", 0.3)
+    monkeypatch.setattr(LocalEngine, "invariance", None)
     metrics = burnish.train(recipe, [*agent, "agent=agent.py:locks"]).metrics
     assert [line["agent_failures"] for line in metrics] == [0, 0]
     assert caplog.text.count("may not repeat bit for bit") == 1

@@ -17,13 +17,15 @@ from burnish.rollouts import asynchronous
 from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.scheduler import gather
 from burnish.rollouts.trajectory import flatten_groups
-from burnish.sampling import Job, Request, SamplingParams
+from burnish.sampling import Job, LocalEngine, Request, SamplingParams
 from tests.helpers import reference
 from tests.helpers.engine_runs import on
 from tests.helpers.fake_engines import StandInEngine
+from tests.helpers.instruction_sets import TARGETS
 from tests.helpers.training import interrupt_at, lines, outcome
 
 pytestmark = pytest.mark.slow
+FREE = [] if TARGETS else ["engine.lockstep=false"]  # With the kernels, that is the default.
 
 
 def train_in(recipe, game, before_step, *settings, turns=3):
@@ -55,13 +57,15 @@ def rows_of(rollout):
     return [group[0].problem.row["answer"] for group in rollout.groups]
 
 
-def test_by_default_the_timing_of_tools_changes_no_bit(recipe, game):
+@pytest.mark.parametrize("is_invariant", [True, False])
+def test_by_default_the_timing_of_tools_changes_no_bit(recipe, game, monkeypatch, is_invariant):
     def dawdle(row, turn):
         time.sleep(random.SystemRandom().random() / 30)
 
+    if not is_invariant:
+        monkeypatch.setattr(LocalEngine, "invariance", None)
     for output in ("run", "again"):
-        settings = ["precision=bf16", "method.updates=2", "train.steps=2", f"output={output}"]
-        train_in(recipe, game, dawdle, *settings)
+        train_in(recipe, game, dawdle, "method.updates=2", "train.steps=2", f"output={output}")
     assert outcome("run") == outcome("again")
 
 
@@ -99,11 +103,11 @@ def test_an_episode_goes_on_while_another_waits_for_its_tool(recipe, game, engin
         with StandInEngine("vllm", "model") as server:
             result = train_in(recipe, game, hold, "train.steps=1", *on(server))
     elif engine == "local":
-        result = train_in(recipe, game, hold, "train.steps=1", "engine.lockstep=false")
+        result = train_in(recipe, game, hold, "train.steps=1", *FREE)
     else:
         Path("held.py").write_text(HELD)
         settings = ["environment.name=held.py:Held", "environment.concurrency=8", "train.steps=1"]
-        settings += ["parallel.processes=2", "engine.lockstep=false", "data.shuffle=false"]
+        settings += ["parallel.processes=2", *FREE, "data.shuffle=false"]
         result = burnish.train(recipe, [*game, *settings, "sampling.max_new_tokens=40"])
     (line,) = result.metrics
     assert line["environment_failures"] == 0 and line["turns"] > 2 and line["sampler_gap"] < 1e-4

@@ -100,7 +100,7 @@ class EvalRunner:
             raise InputError(
                 "engine.lockstep: only an environment or an agent has turns. Remove it."
             )
-        for task in tasks:
+        for task in (task for task in tasks if task.generator.multi_turn):
             task.generator.scheduler.lockstep = self.engine.lockstep
         if self.engine.is_server:
             check_servable(model, self.engine, tasks)

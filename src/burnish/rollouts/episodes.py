@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from burnish.config.agent import AgentConfig
 from burnish.config.environment import EnvironmentConfig
-from burnish.data import Encoder
+from burnish.data import Encoder, Prompt
 from burnish.rewards import RewardContext
 from burnish.rollouts.lockstep import Lockstep
 from burnish.rollouts.recorder import EpisodeLimits, EpisodeRecorder
@@ -53,6 +53,13 @@ class EpisodeRunner(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def check(self, problems: Iterable[Prompt]) -> None:  # noqa: B027
+        """Refuse rows from which no episode can start."""
+
+    async def opening(self, problem: Prompt) -> tuple[int, ...]:
+        """Return what the model first reads, as far as that is known beforehand."""
+        return problem.tokens
 
     async def run(
         self,

@@ -35,7 +35,8 @@ class TrajectoryGenerator:
         cls, recipe: Recipe | None, encoder: Encoder, rewards: WeightedRewards, max_length: int
     ) -> "TrajectoryGenerator":
         """Return one for a recipe's environment or agent, if it has either."""
-        scheduler = Scheduler(recipe.engine.resolved_lockstep if recipe else "auto")
+        lockstep = recipe.engine.resolved_lockstep if recipe and recipe.multi_turn else False
+        scheduler = Scheduler(lockstep)
         runner: EpisodeRunner | None = None
         if not (recipe and recipe.environment and recipe.environment.name):
             rewards.check_without_environments()
@@ -110,12 +111,12 @@ class TrajectoryGenerator:
 
     def check(self, problems: Iterable[Prompt]) -> None:
         """Refuse, before any weights load, rows that the environment cannot open."""
-        if isinstance(self.multi_turn, MultiTurnRunner):
-            self.multi_turn.environment.check(problems)
+        if self.multi_turn:
+            self.multi_turn.check(problems)
 
     def opening(self, problem: Prompt) -> tuple[int, ...]:
         """Return the tokens that the model first reads, as far as they are known beforehand."""
-        if isinstance(self.multi_turn, MultiTurnRunner):
+        if self.multi_turn:
             return self.scheduler.run(self.multi_turn.opening(problem))
         return problem.tokens
 

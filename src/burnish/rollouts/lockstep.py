@@ -1,7 +1,7 @@
 """Give the engine a batch's turns in rounds, so that no batch depends on a tool's timing.
 
-The engine rounds a row's sums according to the rows beside it. A run therefore repeats bit for bit
-only if the same turns always meet. Tools still start as soon as their own reply has ended.
+Kernels that are not batch-invariant round a row's sums according to the rows beside it. A run then
+repeats only if the same turns always meet. Tools still start as soon as their own reply has ended.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """Play episodes in an environment: the model replies, the environment answers, and so on."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
 
@@ -50,8 +50,11 @@ class MultiTurnRunner(EpisodeRunner):
         except CallError as error:
             return failed(recorder, str(error))
 
+    def check(self, problems: Iterable[Prompt]) -> None:
+        self.environment.check(problems)
+
     async def opening(self, problem: Prompt) -> tuple[int, ...]:
-        """Return what the model first reads. It raises if the environment cannot start."""
+        """It raises if the environment cannot start."""
         recorder = EpisodeRecorder(self.encoder, problem, 0, SamplingParams(1), self.limits, _never)
         try:
             episode = await self._open(recorder, 0)

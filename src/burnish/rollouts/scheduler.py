@@ -27,7 +27,7 @@ class Scheduler:
     """`lockstep` is the recipe's `engine.lockstep`."""
 
     def __init__(self, lockstep: bool | Literal["auto"] = "auto") -> None:
-        self.lockstep = lockstep
+        self.lockstep, self._needs_lockstep = lockstep, False
         self.tokens_per_request: int | None = None
         """If set, a longer response is asked for in parts, which may come from newer weights."""
         self._loop = BackgroundLoop()
@@ -42,10 +42,8 @@ class Scheduler:
 
     @property
     def in_lockstep(self) -> bool:
-        """Whether episodes take turns together. By default they do if that makes the run repeat."""
-        if self.lockstep == "auto":
-            return bool(self._session and self._session.repeats)
-        return self.lockstep
+        """Whether episodes take turns together. By default, only if a run needs it to repeat."""
+        return self._needs_lockstep if self.lockstep == "auto" else self.lockstep
 
     def submit(self, jobs: Sequence[Job]) -> None:
         with self._lock:
@@ -93,6 +91,7 @@ class Scheduler:
     @contextmanager
     def serving(self, session: Session | None) -> Iterator[None]:
         """Send jobs to this session during the block. An error in it cancels all work."""
+        self._needs_lockstep = bool(session and self.lockstep == "auto" and session.needs_lockstep)
         with self._lock:
             self._session, held, self._held = session, self._held, []
         try:

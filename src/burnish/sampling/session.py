@@ -46,8 +46,8 @@ class Session:
         self._submitted: deque[Sequence[Job]] = deque()
 
     @property
-    def repeats(self) -> bool:
-        """Whether the same jobs in the same order give the same bits."""
+    def needs_lockstep(self) -> bool:
+        """Whether episodes give the same bits again if, and only if, their turns keep one order."""
         return False
 
     def submit(self, jobs: Sequence[Job]) -> None:

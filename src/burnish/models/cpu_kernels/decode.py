@@ -1,16 +1,17 @@
 """The kernels of a decoding step, and of a prefill after cached tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.models.attention.interface import AttentionOptions
 from burnish.models.cpu_kernels.library import ALIGNMENT, run_kernel
 from burnish.models.matmul import Matmul
 
-SKINNY_ROWS = 64  # This must equal MOST_ROWS in thin_product.cpp.
+SKINNY_ROWS = 64  # For more rows than this, a BLAS is faster.
 
 
 def _has_bf16_dot(target: str) -> bool:
@@ -36,6 +37,20 @@ class SkinnyGemm:
             for weight in weights
         )
 
+    @classmethod
+    def padded(
+        cls, weights: Sequence[Tensor], biases: Sequence[Tensor | None], target: str
+    ) -> Callable[[Tensor], Tensor]:
+        """Take weights of any size and layout, by copying them if need be."""
+        if cls.supports(weights):
+            return cls(weights, biases, target)
+        weight = torch.cat([*weights])
+        rows, columns = (-size % ALIGNMENT for size in weight.shape)
+        bias = None if biases[0] is None else F.pad(torch.cat([*biases]), (0, rows))  # type: ignore[arg-type]
+        multiply = cls([F.pad(weight, (0, columns, 0, rows)).contiguous()], [bias], target)
+        outputs = len(weight)
+        return lambda x: multiply(F.pad(x, (0, columns)))[..., :outputs].contiguous()
+
     def __init__(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None], target: str
     ) -> None:
@@ -58,6 +73,8 @@ class SkinnyGemm:
         return same and x.numel() <= SKINNY_ROWS * self._in_features
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.dtype != self._dtype or x.shape[-1] != self._in_features:
+            raise RuntimeError(f"expected rows of {self._in_features} values in {self._dtype}")
         x, y = x.contiguous(), x.new_empty((*x.shape[:-1], self._out_features))
         sizes = x.numel() // self._in_features, self._in_features, self._out_features
         run_kernel(self._kernel, self._dtype, self._target, x, self._table, y, *sizes)
@@ -85,7 +102,7 @@ def step_attention(
     options: AttentionOptions,
     target: str,
 ) -> Tensor:
-    """Store the new keys and values, and attend. step_attention.cpp describes the arguments."""
+    """Store the new keys and values, and attend. paged_attention.cpp describes the arguments."""
     states = [s if s.stride(3) == 1 else s.contiguous() for s in (query, key, value)]
     _, heads, count, dim = query.shape
     output = query.new_empty((1, count, heads, dim))
@@ -108,7 +125,7 @@ def prefill_attention(
     options: AttentionOptions,
     target: str,
 ) -> Tensor:
-    """Attend to stored keys. `indices` are the first fields of prefill_attention.cpp's layout."""
+    """Attend to stored keys. `indices` are the first fields of paged_attention.cpp's layout."""
     query, (tables, _, _, groups) = query if query.stride(3) == 1 else query.contiguous(), indices
     _, heads, count, dim = query.shape
     output = query.new_empty((1, count, heads, dim))

@@ -34,6 +34,7 @@ _SOURCES = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".c
 _COMMAND = (
     *("g++", "-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing"),
     *("-fopenmp", "-shared", "-fPIC"),
+    "-fno-gnu-unique",  # Libraries for two targets would share their buffers of vectors.
 )
 _TARGETS = {
     "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"),

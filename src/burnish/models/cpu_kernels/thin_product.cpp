@@ -3,13 +3,14 @@
 // The weights come from main memory and are used once, so fetching them takes as long as the
 // arithmetic. A BLAS does one after the other. Here the inputs lie along the vector lanes, so
 // the weights are read as they are stored, and the next ones are fetched during the arithmetic.
+// Each sum has one order, so a row's result does not depend on the other rows.
 #include <algorithm>
 #include <type_traits>
 #include <vector>
 
 #include "simd.h"
 
-constexpr int MOST_ROWS = 64;
+constexpr int MOST_ROWS = 64;  // For more, the weights are read again.
 constexpr int PANEL = 16;  // Outputs that are written together. Every weight has a multiple.
 constexpr int OUTS = 4, ROWS = LANES / OUTS;  // A tile has as many results as a vector has lanes.
 constexpr i64 FETCH_AHEAD = 4096;  // Bytes beyond the tile at hand.
@@ -77,18 +78,21 @@ void panel(const float* x, const T* weight, const T* bias, T* y, i64 rows, i64 i
 
 template <class T, bool PAIRS = false>
 void thin_product(const T* x, const Layer<T>* layers, T* y, i64 rows, i64 inputs, i64 outputs) {
-  if (rows == 0) return;  // As for an expert to which no token was routed.
 #pragma omp parallel
   {
     static thread_local std::vector<Vec> widened;
-    const float* lanes = as_lanes<PAIRS>(x, rows * inputs, widened);
+    for (i64 first = 0; first < rows; first += MOST_ROWS) {
+      i64 count = std::min<i64>(MOST_ROWS, rows - first);
+      const float* lanes = as_lanes<PAIRS>(x + first * inputs, count * inputs, widened);
 #pragma omp for schedule(static) nowait
-    for (i64 output = 0; output < outputs; output += PANEL) {
-      const Layer<T>* layer = layers;
-      i64 within = output;
-      while (within >= layer->outputs) within -= layer++->outputs;
-      panel<PAIRS>(lanes, layer->weight + within * inputs,
-                   layer->bias ? layer->bias + within : nullptr, y + output, rows, inputs, outputs);
+      for (i64 output = 0; output < outputs; output += PANEL) {
+        const Layer<T>* layer = layers;
+        i64 within = output;
+        while (within >= layer->outputs) within -= layer++->outputs;
+        const T* bias = layer->bias ? layer->bias + within : nullptr;
+        panel<PAIRS>(lanes, layer->weight + within * inputs, bias, y + first * outputs + output,
+                     count, inputs, outputs);
+      }
     }
   }
 }

@@ -28,7 +28,7 @@ from burnish.rewards.environments.observations import (
     read_observations,
     read_opening,
 )
-from burnish.rewards.environments.session import Session, read_rewards
+from burnish.rewards.environments.session import EnvSession, read_rewards
 from burnish.rewards.environments.tools import FunctionSchema
 from burnish.templates import Message
 from burnish.utils.calls import CallError, CallFailure
@@ -59,7 +59,7 @@ class EnvClass:
             methods = (getattr(kind, name, None) for name in (*_STEPPED_METHODS, "close"))
             self.is_on_loop = any(map(inspect.iscoroutinefunction, methods))
 
-    async def open(self, seed: int, problem: Prompt, caller: Caller) -> Session:
+    async def open(self, seed: int, problem: Prompt, caller: Caller) -> EnvSession:
         if self.idle:
             instance, caller.thread = self.idle.pop()
         else:
@@ -107,7 +107,7 @@ class EnvClass:
         return is_named_so or not (missing or takes_columns)
 
 
-class _ClassSession(Session):
+class _ClassSession(EnvSession):
     def __init__(self, owner: EnvClass, instance: Any, caller: Caller) -> None:
         super().__init__()
         self._owner, self.instance, self._caller = owner, instance, caller

@@ -12,7 +12,7 @@ from burnish.rewards.environments.observations import (
     answer_to,
     escape_markers,
 )
-from burnish.rewards.environments.session import Session
+from burnish.rewards.environments.session import EnvSession
 from burnish.rewards.environments.tools import ConnectionLost, Tool, ToolError
 from burnish.templates import Message
 from burnish.utils.calls import CallError, CallFailure
@@ -32,7 +32,7 @@ class EnvEpisode:
 
     def __init__(
         self,
-        session: Session,
+        session: EnvSession,
         tools: Sequence[Tool],
         disconnect: Callable[[], Awaitable[None]],
         reported: set[str],

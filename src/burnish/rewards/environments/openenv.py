@@ -19,7 +19,7 @@ from burnish.data.sources import stable_json
 from burnish.rewards.environments.dispatch import Caller, Dispatcher, checking_result, result_of
 from burnish.rewards.environments.mcp_tools import read_result
 from burnish.rewards.environments.observations import Content, Observation, appended_opening
-from burnish.rewards.environments.session import Session, read_rewards
+from burnish.rewards.environments.session import EnvSession, read_rewards
 from burnish.rewards.environments.tools import (
     Arguments,
     ConnectionLost,
@@ -55,7 +55,7 @@ class OpenEnvServer:
             cause = error if isinstance(error, CallError) else f"has no /ws: {first_line(error)}"
             raise InputError(f"environment: the OpenEnv server {self.label} {cause}.") from None
 
-    async def open(self, seed: int, problem: Prompt, caller: Caller) -> Session:
+    async def open(self, seed: int, problem: Prompt, caller: Caller) -> EnvSession:
         session = _OpenEnvSession(self, caller.dispatcher)
         try:
             result_of(await caller(partial(session.reset, seed, problem), on_loop=True))
@@ -97,8 +97,8 @@ class OpenEnvServer:
         return most
 
 
-class _OpenEnvSession(Session):
-    """Its methods run on the dispatcher's event loop, except those of a `Session`."""
+class _OpenEnvSession(EnvSession):
+    """Its methods run on the dispatcher's event loop, except those of a `EnvSession`."""
 
     _socket: ClientConnection | None = None
 

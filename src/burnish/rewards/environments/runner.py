@@ -16,7 +16,7 @@ from burnish.rewards.environments.episode import EnvEpisode
 from burnish.rewards.environments.mcp_tools import McpServer
 from burnish.rewards.environments.observations import Opening, messages_of
 from burnish.rewards.environments.openenv import OpenEnvServer
-from burnish.rewards.environments.session import Session
+from burnish.rewards.environments.session import EnvSession
 from burnish.rewards.environments.tools import FunctionSchema, Tool
 from burnish.utils import user_code
 from burnish.utils.errors import InputError, did_you_mean
@@ -107,7 +107,7 @@ class EnvRunner:
         for code in self._codes:
             code.close()
 
-    async def _open_session(self, seed: int, problem: Prompt, caller: Caller) -> Session:
+    async def _open_session(self, seed: int, problem: Prompt, caller: Caller) -> EnvSession:
         if self._openenv:
             return await self._openenv.open(seed, problem, caller)
         if isinstance(self.settings.name, dict):
@@ -116,7 +116,7 @@ class EnvRunner:
             return await self._classes[name].open(seed, replace(problem, row=row), caller)
         if self._classes:
             return await self._classes[""].open(seed, problem, caller)
-        session = Session()
+        session = EnvSession()
         session.opening = Opening(messages_of(problem), problem.images)
         return session
 

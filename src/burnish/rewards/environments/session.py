@@ -12,7 +12,7 @@ from burnish.templates import Message
 _LONE_NAME = "environment"
 
 
-class Session:
+class EnvSession:
     """By itself it has no rewards, and is done once the model replies without calling a tool.
 
     A failure that costs the episode is raised as a `CallError`.

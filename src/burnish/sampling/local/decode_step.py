@@ -1,8 +1,9 @@
 """The forward pass of a decoding step, padded to a few shapes that are each captured as a graph."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,12 +20,14 @@ from burnish.sampling.local.adapters import AdapterStack
 from burnish.sampling.local.block_manager import BlockTable
 from burnish.sampling.local.fused_linear import Copies, fused_projections
 from burnish.sampling.local.graphs import CpuGraph, CudaGraph, may_capture
+from burnish.sampling.local.invariance import Invariance
 from burnish.sampling.local.kv_cache import KVCache, page_indices
 from burnish.sampling.local.latent_attention import LatentAttention
 from burnish.sampling.local.layout import GROUP_WIDTH, PagedLayout, group_by_prefix
 from burnish.sampling.local.paged_attention import DecodeAttention, uses_triton
 from burnish.sampling.local.sequence import SequenceState
 from burnish.sampling.local.state_cache import DISCARDED, ZEROS, StateCache
+from burnish.sampling.local.token_sampler import TokenSampler
 
 _ROW_MULTIPLE = {"cpu": 16, "cuda": 64}  # Fewer rows than this are padded to a power of two.
 _MIN_TABLE_PAGES = 1024  # A wide table costs little, and a wider one needs new graphs.
@@ -73,6 +76,7 @@ class DecodeSteps:
         self._captures = may_capture(policy)
         self._steps: dict[tuple[int, int], DecodeStep] = {}
         self._addresses: list[int] = []
+        self._invariance: Invariance | None = None
         self._copies: Copies | None = {} if policy.hardware.device.type in _KEEPS_GRAPHS else None
 
     @property
@@ -83,6 +87,14 @@ class DecodeSteps:
     def adapters(self, adapters: AdapterStack) -> None:
         self._adapters, self._steps = adapters, {}
 
+    @property
+    def invariance(self) -> Invariance | None:
+        return self._invariance
+
+    @invariance.setter
+    def invariance(self, invariance: Invariance | None) -> None:
+        self._invariance, self._steps = invariance, {}
+
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Prepare the weights as they are now, for a block."""
@@ -91,7 +103,7 @@ class DecodeSteps:
         if addresses != self._addresses:
             self._addresses, self._steps = addresses, {}
         try:
-            with fused_projections(policy, self._copies):
+            with fused_projections(policy, self._copies, lambda: bool(self._invariance)):
                 yield
         finally:
             if self._copies is None:
@@ -157,6 +169,14 @@ class DecodeSteps:
             step.graph = step.graph if self._captures else None
         return step.graph.replay() if step.graph else self._forward(step)
 
+    def hidden(self, *args: Any, **inputs: Any) -> Tensor:
+        with self._invariance.model if self._invariance else nullcontext():
+            return self._policy.hidden(*args, **inputs)
+
+    def draw(self, sampler: TokenSampler, hidden: Tensor, adapters: Tensor) -> Tensor:
+        with self._invariance.drawing if self._invariance else nullcontext():
+            return sampler.draw(self._adapters.logits(hidden, adapters))
+
     def _require_kernel(
         self, on_cuda: Callable[..., bool], on_cpu: Callable[..., bool], *inputs: object
     ) -> None:
@@ -181,7 +201,7 @@ class DecodeSteps:
         positions = (step.layout.positions + step.shifts).clamp(min=0)
         attend = self.latent.absorbing(attention, self._adapters, step.adapters)
         with self._adapters.applied(step.adapters), self.latent.compressed():
-            return self._policy.hidden(step.tokens, positions, attend, recur)
+            return self.hidden(step.tokens, positions, attend, recur)
 
 
 def _power_of_two(at_least: int) -> int:

@@ -6,8 +6,9 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -16,6 +17,7 @@ from burnish.models.runtime import release_memory
 from burnish.sampling.local import block_manager
 from burnish.sampling.local.adapters import Adapter, AdapterStack
 from burnish.sampling.local.block_manager import pages_for
+from burnish.sampling.local.invariance import Invariance, find_invariance
 from burnish.sampling.local.model_runner import ModelRunner, UnpackedRunner
 from burnish.sampling.local.prompt_scores import PromptScores, score_prompt
 from burnish.sampling.local.recurrent_runner import RecurrentRunner
@@ -86,7 +88,7 @@ class LocalEngine:
     `cache_tokens` if that is more. Within that, it keeps finished sequences for later requests.
 
     It has no thread of its own. So the same requests in the same order form the same batches, and
-    give the same bits.
+    give the same bits. With an `invariance`, so do requests in any order.
     """
 
     def __init__(
@@ -117,6 +119,25 @@ class LocalEngine:
     def cache_limit(self) -> int:
         """Return the number of tokens to which the cache may grow, until it is busier."""
         return max(self._runner.blocks.budget * block_manager.PAGE_TOKENS, self._cache_tokens)
+
+    @cached_property
+    def invariance(self) -> Invariance | None:
+        """Return the way to make this model batch-invariant on this device, if there is one."""
+
+        def sample(invariance: Invariance, check: AbstractContextManager[object]) -> None:
+            probe = LocalEngine(self.policy, 1, self._runner.prefill_tokens)
+            probe.use(invariance)
+            with probe.serving(weight_version=0), check:
+                probe.submit(Request((0, 0), (0,)), SamplingParams(2, temperature=0)).result()
+
+        with self.lock:
+            return find_invariance(self.policy, sample)
+
+    def use(self, invariance: Invariance | None) -> None:
+        """Choose the kernels. What the others have cached rounds differently, so it is dropped."""
+        if invariance is not self._runner.steps.invariance:
+            self.clear()
+            self._runner.steps.invariance = invariance
 
     def keep_cached(self, sequences: int, length: int) -> None:
         """Let the cache hold this many sequences, which may be waiting between their turns."""
@@ -261,21 +282,25 @@ class LocalSession(Session):
         self._running: dict[Job, list[Generation]] = {}
 
     @property
-    def repeats(self) -> bool:
+    def needs_lockstep(self) -> bool:
         on_cpu = self._engine.policy.hardware.device.type == "cpu"
-        return on_cpu or torch.are_deterministic_algorithms_enabled()
+        repeats = on_cpu or torch.are_deterministic_algorithms_enabled()
+        return repeats and not self._engine.invariance
 
     def step(self) -> bool:
         engine = self._engine
         for job in self._take_submitted():
             self._running[job] = [engine.submit(request, job.params) for request in job.requests]
-            if job.episodes:
-                engine.keep_cached(job.episodes, job.longest)
         for job in [job for job in self._running if job.future.done()]:
             for generation in self._running.pop(job):
                 generation.cancel()
         if not self._running:
             return False
+        # Only an episode's turns come at times that differ from run to run.
+        turns = [job for job in self._running if job.episodes]
+        engine.use(engine.invariance if turns else None)
+        for job in turns:
+            engine.keep_cached(job.episodes, job.longest)
         engine.step()
         for job, generations in list(self._running.items()):
             if all(generation.done() for generation in generations):

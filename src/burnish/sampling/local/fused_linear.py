@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,13 +40,16 @@ class _FusedLinear:
         return output
 
 
-def _concatenated_linear(layers: Sequence[Any], matmul: Matmul) -> Callable[[Tensor], Tensor]:
+def _concatenated_linear(
+    layers: Sequence[Any], matmul: Matmul, is_invariant: Callable[[], bool]
+) -> Callable[[Tensor], Tensor]:
     weights, biases = [weight_of(layer) for layer in layers], [layer.bias for layer in layers]
-    if (target := skinny_gemm_target(matmul, weights[0].dtype)) and SkinnyGemm.supports(weights):
+    target = skinny_gemm_target(matmul, weights[0].dtype)
+    if target and SkinnyGemm.supports(weights):
         skinny = SkinnyGemm(weights, biases, target)
 
         def multiply(x: Tensor) -> Tensor:
-            if skinny.fits(x):
+            if skinny.fits(x) or is_invariant():
                 return skinny(x)
             outputs = [matmul.linear(x, *pair) for pair in zip(weights, biases, strict=True)]
             return torch.cat(outputs, dim=-1)
@@ -54,7 +57,11 @@ def _concatenated_linear(layers: Sequence[Any], matmul: Matmul) -> Callable[[Ten
         return multiply
 
     bias = None if biases[0] is None else torch.cat(biases)
-    return matmul.prepared(torch.cat(weights) if weights[1:] else weights[0], bias)
+    prepared = matmul.prepared(torch.cat(weights) if weights[1:] else weights[0], bias)
+    if not target:
+        return prepared
+    padded = cache(partial(SkinnyGemm.padded, weights, biases, target))
+    return lambda x: (padded() if is_invariant() else prepared)(x)
 
 
 def _refreshed_linear(layers: Sequence[Any], copies: Copies) -> Callable[[Tensor], Tensor]:
@@ -67,7 +74,9 @@ def _refreshed_linear(layers: Sequence[Any], copies: Copies) -> Callable[[Tensor
 
 
 @torch.no_grad()
-def fused_projections(policy: Policy, copies: Copies | None) -> AbstractContextManager[None]:
+def fused_projections(
+    policy: Policy, copies: Copies | None, is_invariant: Callable[[], bool]
+) -> AbstractContextManager[None]:
     """Patch the layers for a block. Adapters stay apart, so they are never merged or rounded.
 
     Graphs that outlast the block need `copies`, which are updated in place. Those take memory
@@ -76,7 +85,7 @@ def fused_projections(policy: Policy, copies: Copies | None) -> AbstractContextM
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
     for group in _layer_groups(policy, all_layers=copies is None):
         if copies is None:
-            multiply = _concatenated_linear(group, policy.hardware.matmul)
+            multiply = _concatenated_linear(group, policy.hardware.matmul, is_invariant)
         else:
             multiply = _refreshed_linear(group, copies)
         fused = _FusedLinear(group, multiply)

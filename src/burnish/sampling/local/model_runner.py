@@ -90,8 +90,7 @@ class ModelRunner:
             for drawn in range(1, count + 1):
                 hidden = self.steps.run(step)[: len(rows)]
                 keep_routing()
-                logits = self.steps.adapters.logits(hidden, step.adapters[: len(rows)])
-                tokens = sampler.draw(logits)
+                tokens = self.steps.draw(sampler, hidden, step.adapters[: len(rows)])
                 if drawn < count:
                     step.advance(tokens, sampler.ends(tokens))
         sampler.read_back()
@@ -146,7 +145,8 @@ class ModelRunner:
         for index in reversed(range(len(rows))):
             owner[tree.paths[index][cached[index].length :]] = index
         new = np.flatnonzero(owner >= 0)
-        if is_partial := len(new) < len(tree):
+        # Only the paged kernel rounds as decoding does.
+        if is_paged := len(new) < len(tree) or bool(self.steps.invariance):
             new = new[np.argsort(owner[new], kind="stable")]
         place = np.zeros(len(tree), dtype=np.int64)
         place[new] = np.arange(len(new))
@@ -171,7 +171,7 @@ class ModelRunner:
             blocks.release(prefix)
         targets, sources = (self._tensor(np.concatenate(parts)) for parts in (slots, tokens))
         latent, adapter = self.steps.latent, self._adapter_indices(rows[:1])
-        if is_partial:
+        if is_paged:
             layout = page_indices(tables), owner[new], tree.positions[new]
             paged = PrefillAttention(self.kv_cache, *layout, policy.hardware)
             if tree.images and policy.vision:
@@ -202,7 +202,7 @@ class ModelRunner:
             inputs = policy.vision.inputs(tree, new)
         recording = self.routing.prefilling(len(new), targets, sources)
         with self.steps.adapters.applied(adapter), latent.compressed(), recording:
-            hidden = policy.hidden(
+            hidden = self.steps.hidden(
                 inputs.tokens, inputs.positions, store_and_attend, recur, **inputs.extras
             )
         ends = hidden[self._tensor(place[[path[-1] for path in tree.paths]])]
@@ -225,7 +225,7 @@ class ModelRunner:
 
     def _draw_one(self, rows: Sequence[SequenceState], hidden: Tensor) -> None:
         sampler = TokenSampler(rows, 1, self.policy.vocab_size, self.policy.hardware)
-        sampler.draw(self.steps.adapters.logits(hidden, self._adapter_indices(rows)))
+        self.steps.draw(sampler, hidden, self._adapter_indices(rows))
         sampler.read_back()
 
     def _adapter_indices(self, rows: Sequence[SequenceState]) -> Tensor:

@@ -56,8 +56,8 @@ class DataParallelSampler(Session):
         worker.on_every_rank(_add_engine, slots, prefill_tokens)
 
     @property
-    def repeats(self) -> bool:
-        return self._worker.engines[self._slots].session.repeats
+    def needs_lockstep(self) -> bool:
+        return self._worker.on_every_rank(_needs_lockstep, self._slots)
 
     @contextmanager
     def serving(self, weight_version: int, keep_cache: bool = False) -> Iterator[Session]:
@@ -126,6 +126,11 @@ def _add_engine(worker: DdpWorker, slots: int, prefill_tokens: int) -> None:
 
 def _update_weights(worker: DdpWorker, slots: int) -> None:
     update_copy(worker, worker.engines[slots].policy)
+
+
+def _needs_lockstep(worker: DdpWorker, slots: int) -> bool:
+    """Nodes may differ in their kernels."""
+    return any(worker.cluster.gather(worker.engines[slots].session.needs_lockstep))
 
 
 def _sample(
