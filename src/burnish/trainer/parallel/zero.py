@@ -13,6 +13,7 @@ from torch import Tensor
 from burnish.batch import Batch, Episode
 from burnish.distributed.cluster import Cluster
 from burnish.models import ModelSpec, Policy, PolicyOutput
+from burnish.models.lazy_load import take_values
 from burnish.models.lm_head import TokenLoss
 from burnish.models.saved_weights import whole_shape
 from burnish.trainer.config import TrainerConfig
@@ -63,7 +64,7 @@ class ZeroWorker(DdpWorker):
             if parameter.requires_grad and parameter in sharded:
                 self._starts[name], shards[name] = start, shard = self._engine.shard_of(parameter)
                 if name in masters:  # ZeRO made its masters from the rounded weights.
-                    shard.copy_(masters[name].flatten()[start:][: len(shard)])
+                    shard.copy_(take_values(masters[name]).flatten()[start:][: len(shard)])
         return {name: m for name, m in masters.items() if name not in shards}, shards
 
     def _full_weight(self, name: str, master: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from typing import Any
 
 import torch
@@ -35,8 +36,8 @@ def load_for_zero(
     refuse_separate_experts(policy)
     for name, parameter in policy.named_parameters():
         if hardware.has_master_weights and parameter.requires_grad:
-            parameter.data = take_values(parameter)
-            masters.setdefault(name, parameter.data)
+            # A deferred weight is read again for its master, so that they are never all held.
+            masters.setdefault(name, copy(parameter))
     placed = set(whole)
     for unit in (*policy.layers, policy):
         unplaced = [p for p in unit.parameters() if p not in placed]
