@@ -117,9 +117,15 @@ def test_a_server_recovers_from_a_broadcast_that_breaks_off(
 
 
 @pytest.mark.parametrize("route", ["nccl", "ipc"])
-def test_a_server_that_starts_without_weights_gets_them_all(recipe, command, route):
+def test_two_ranks_that_start_without_weights_get_them_all(recipe, command, route):
     settings = [f"engine.command={command}", f"engine.args={json.dumps(WITHOUT_CUDA)}"]
-    settings += ["engine.name=vllm", f"engine.sync={route}", "engine.sleep=true", *MOVING]
+    settings += [
+        "engine.name=vllm",
+        f"engine.sync={route}",
+        "engine.sleep=true",
+        "engine.tensor_parallel=2",
+        *MOVING,
+    ]
     assert_follows(train_with(recipe, by_position, *settings).metrics)
     assert "dummy" in Path("run/engine-0.log").read_text()
 

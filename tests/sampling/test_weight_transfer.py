@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -269,6 +270,18 @@ def test_a_failed_bucket_is_sent_once_more_and_a_killed_transfer_is_closed(recip
         result.metrics[1]["sampler_gap"] < 1e-4
         and 'no room". Sending the weights once more' in caplog.text
     )
+
+
+def test_a_server_that_is_slow_to_give_up_a_transfer_is_not_left_paused(recipe, servers):
+    def stalling():
+        with server.lock:
+            time.sleep(2.5)
+        refuse()
+
+    (server,) = servers("vllm", [0])
+    at_call(server, BUCKETS, 2, stalling)
+    result = train_with(recipe, by_position, "train.steps=1", "engine.timeout=1", *on(server))
+    assert result.metrics[0]["sampler_gap"] < 1e-4 and is_as_it_started(server)
 
 
 def test_a_replica_that_restarts_joins_again_and_gets_the_weights(recipe, servers, caplog):

@@ -100,6 +100,7 @@ class Replica:
         self._slots = asyncio.Semaphore(limits.slots)
         self._seconds_to_leave = min(_SECONDS_TO_LEAVE, limits.timeout)
         self._reloading, self._reloads, self._batches = asyncio.Lock(), 0, 0
+        self._in_transfer = False
         self._substitutes: dict[str, WeightSnapshot] = {}
         self.wants_weights: Future[WeightSnapshot] | None = None
         """The trainer's thread is to stream it weights, and then say here which they were."""
@@ -163,12 +164,15 @@ class Replica:
         async with self._connect() as client:
             if wake:
                 await self._retry(client.wake)
+            if self._in_transfer:  # It may have been too busy to be told when that one failed.
+                await self._retry(client.abandon_transfer)
             if not (self._process or self._to_restore):
                 with self._taking(weights):
                     await self._check_can_load(client, weights)
 
     async def transfer(self, step: Callable[[EngineClient], Awaitable[T]]) -> T:
         """Take one step of a transfer. It is not retried, since others take it at the same time."""
+        self._in_transfer = True
         try:
             async with self._connect(self._limits.timeout) as client:
                 with parsing_reply():
@@ -185,6 +189,7 @@ class Replica:
                 await step(client)
 
     async def check_holds(self, weights: WeightSnapshot) -> None:
+        self._in_transfer = False
         if not await self.holds(weights):
             raise CallError(
                 f"serves stale weights: it was sent version {weights.version}, and does not "
