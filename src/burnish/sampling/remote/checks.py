@@ -193,6 +193,8 @@ class EngineSpec:
         engine = self.config
         if engine.api_key_env and not os.environ.get(engine.api_key_env, "").strip():
             yield f"engine: api_key_env names {engine.api_key_env}, which is not set. Set it"
+        for url in (url for url in engine.url if re.search(r"\.invalid(:\d+)?/?$", url)):
+            yield f"engine.url: {url} is a placeholder. Start the servers, and give their addresses"
         if not engine.starts_servers:
             return
         if not find_program(engine):
