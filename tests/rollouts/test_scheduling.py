@@ -1,6 +1,7 @@
 """When episodes take their turns, and which of them a step learns from."""
 
 import asyncio
+import itertools
 import json
 import random
 import threading
@@ -66,6 +67,25 @@ def test_by_default_the_timing_of_tools_changes_no_bit(recipe, game, monkeypatch
         monkeypatch.setattr(LocalEngine, "invariance", None)
     for output in ("run", "again"):
         train_in(recipe, game, dawdle, "method.updates=2", "train.steps=2", f"output={output}")
+    assert outcome("run") == outcome("again")
+
+
+def test_instances_go_to_the_same_episodes_whichever_ended_first(recipe, game):
+    class Numbered:
+        def __init__(self):
+            self.number = next(numbers)
+
+        def reset(self, **row):
+            pass
+
+        async def get_reward(self):
+            await asyncio.sleep(random.SystemRandom().random() / 20)
+            return self.number
+
+    content = json.loads(Path(recipe).read_text()) | {"environment": {"name": Numbered}}
+    for output in ("run", "again"):
+        numbers = itertools.count()
+        burnish.train(content, [*game[:2], "train.steps=2", f"output={output}"])
     assert outcome("run") == outcome("again")
 
 

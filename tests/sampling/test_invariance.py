@@ -12,7 +12,7 @@ from burnish.models.cpu_kernels.decode import skinny_gemm_target
 from burnish.sampling import Job, LocalEngine, Request, SamplingParams
 from burnish.sampling.local import block_manager
 from burnish.sampling.local.invariance import ACTIVATIONS, ROWWISE, UNIFORM, InvariantOps
-from tests.helpers import reference, tiny
+from tests.helpers import reference, tiny, vision
 from tests.helpers.instruction_sets import TARGETS, each_target
 
 pytestmark = pytest.mark.skipif(not TARGETS, reason="it needs Burnish's CPU kernels")
@@ -93,6 +93,40 @@ def test_with_an_adapter_and_small_pages(model_folder, monkeypatch, kind, precis
 def test_other_models_take_turns_in_lockstep(model_folder, kind, settings):
     policy, _ = tiny.load(model_folder(kind), **settings)
     assert LocalEngine(policy, 4, 64).session.needs_lockstep
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_vl", "gemma3"])
+def test_with_an_image_of_which_any_part_is_cached(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(block_manager, "PAGE_TOKENS", 2)
+    folder = vision.save_model(tmp_path, family)
+    engine = LocalEngine(tiny.load(folder, images=True)[0], 4, 256)
+    prompt = vision.encode(folder, "ab <image> cd", vision.noise(0))
+    request, replies = Request(prompt.tokens, (0,), prompt.images), set()
+    with engine.serving(0) as session:
+        for evicted in range(len(prompt.tokens) // 2):
+            session.submit([job := Job([request], SamplingParams(2), episodes=1)])
+            while session.step():
+                pass
+            replies.add(job.future.result()[0][0])
+            blocks = engine._runner.blocks
+            blocks.budget, blocks._free = 0, []
+            for _ in range(min(evicted, len(blocks._unused))):
+                blocks._allocate()
+    assert len(replies) == 1 and not session.needs_lockstep
+
+
+def test_a_model_whose_calls_cannot_be_replaced_keeps_lockstep(model_folder):
+    policy, _ = tiny.load(model_folder("gemma"))
+    policy.layers[0].register_forward_hook(lambda _, __, x: x + 0 * F.linear(x, x[0, 0])[..., None])
+    assert LocalEngine(policy, 4, 64).session.needs_lockstep
+
+
+def test_sums_take_numpys_names_too():
+    x = torch.arange(12.0).view(3, 4)
+    with InvariantOps(TARGETS[0]):
+        found = x.sum(axis=0), x.mean(-1, keepdims=True)
+    assert [each.tolist() for each in found] == [[12, 15, 18, 21], [[1.5], [5.5], [9.5]]]
 
 
 def test_single_turns_are_not_changed_by_episodes_before_them(model_folder):

@@ -76,6 +76,9 @@ class EpisodeRunner(ABC):
         concurrency = self.concurrency or count
         lockstep = Lockstep(self.scheduler, count, concurrency, patience, self._leave_lockstep)
 
+        # Instances are used again in the order in which they close, which must not vary.
+        closing = [await after_scoring.enter_async_context(AsyncExitStack()) for _ in range(count)]
+
         async def sample(index: int, request: Request, params: SamplingParams) -> Response:
             live = min(self._running, self.concurrency or self._running)
             job = Job([request], params, affinity=affinity + index // n, episodes=live)
@@ -93,7 +96,7 @@ class EpisodeRunner(ABC):
                 partial(sample, index),
             )
             try:
-                return ended(await self.play(recorder, seed, after_scoring))
+                return ended(await self.play(recorder, seed, closing[index]))
             finally:
                 lockstep.leave()
 

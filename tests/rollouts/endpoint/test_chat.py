@@ -1,5 +1,6 @@
 """Chat Completions and vLLM's token routes, through the openai SDK."""
 
+import asyncio
 import base64
 import io
 import json
@@ -111,6 +112,19 @@ def test_each_of_several_choices_is_a_call_with_its_own_seed(server):
     with pytest.raises(openai.BadRequestError, match="its 4 calls") as refusal:
         episode.chat(n=2)
     assert (refusal.value.code, episode.recorder.calls) == ("max_calls_exceeded", 3)
+
+
+def test_the_ids_of_tool_calls_do_not_depend_on_which_choice_ends_first(server):
+    def ids(*delays):
+        episode, delays = server.episode(THOUGHT + CALL % "small" + END), list(delays)
+        answer = episode.recorder._sample
+        episode.recorder._sample = lambda *asked: delayed(delays.pop(), answer(*asked))
+        return [c.message.tool_calls[0].id for c in episode.chat(n=2, tools=[tool()]).choices]
+
+    async def delayed(seconds, answer):
+        return await asyncio.sleep(seconds, await answer)
+
+    assert ids(0, 0.05) == (found := ids(0.05, 0)) and len({*found}) == 2
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,8 @@ class SkinnyGemm:
             return cls(weights, biases, target)
         weight = torch.cat([*weights])
         rows, columns = (-size % ALIGNMENT for size in weight.shape)
-        bias = None if biases[0] is None else F.pad(torch.cat([*biases]), (0, rows))  # type: ignore[arg-type]
+        given = [bias for bias in biases if bias is not None]  # All layers have one, or none.
+        bias = F.pad(torch.cat(given), (0, rows)) if given else None
         multiply = cls([F.pad(weight, (0, columns, 0, rows)).contiguous()], [bias], target)
         outputs = len(weight)
         return lambda x: multiply(F.pad(x, (0, columns)))[..., :outputs].contiguous()

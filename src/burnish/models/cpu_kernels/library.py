@@ -34,6 +34,7 @@ _SOURCES = sorted(p for p in Path(__file__).parent.iterdir() if p.suffix in (".c
 _COMMAND = (
     *("g++", "-std=c++17", "-O2", "-ffp-contract=fast", "-fno-strict-aliasing"),
     *("-fopenmp", "-shared", "-fPIC"),
+    "--param=avoid-fma-max-bits=0",  # Or a lone sum would round otherwise than several at once.
     "-fno-gnu-unique",  # Libraries for two targets would share their buffers of vectors.
 )
 _TARGETS = {

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _ADMIT_WHEN_FREE = 1 / 8
 # A GPU runs this many steps ahead of the host. A row that ends keeps its slot until then.
 _STEPS_PER_READ = 16
+_PROBE = (3, 4, 5, 6, 7)
 _SPARE_PAGES = 2  # Besides its own, a row needs the partly filled pages that it is copied from.
 
 
@@ -124,14 +125,23 @@ class LocalEngine:
     def invariance(self) -> Invariance | None:
         """Return the way to make this model batch-invariant on this device, if there is one."""
 
-        def sample(invariance: Invariance, check: AbstractContextManager[object]) -> None:
+        def agrees(invariance: Invariance, check: AbstractContextManager[object]) -> bool:
             probe = LocalEngine(self.policy, 1, self._runner.prefill_tokens)
             probe.use(invariance)
-            with probe.serving(weight_version=0), check:
-                probe.submit(Request((0, 0), (0,)), SamplingParams(2, temperature=0)).result()
+
+            def sample(prompt: tuple[int, ...], count: int) -> Response:
+                probe.clear()
+                params = SamplingParams(count, temperature=0)
+                return probe.submit(Request(prompt, (0,)), params).result()[0]
+
+            with probe.serving(weight_version=0):
+                with check:
+                    decoded = sample(_PROBE, 2)
+                prefilled = sample((*_PROBE, decoded.tokens[0]), 1)
+            return decoded.logprobs[1:] == prefilled.logprobs
 
         with self.lock:
-            return find_invariance(self.policy, sample)
+            return find_invariance(self.policy, agrees)
 
     def use(self, invariance: Invariance | None) -> None:
         """Choose the kernels. What the others have cached rounds differently, so it is dropped."""

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from burnish.models import Policy
 from burnish.models.cpu_kernels.decode import SkinnyGemm, skinny_gemm_target
 from burnish.models.moe.packed import PackedWeights
+from burnish.utils.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ UNIFORM = {"cos", "exp", "sin"}
 """These use one formula for every element."""
 ROWWISE = {"_log_softmax", "_softmax", "cumsum", "mean", "nansum", "sum"}
 """These are invariant along the last dimension, since one thread takes a whole row."""
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 # These move or count values, or round as IEEE 754 prescribes.
 _EXACT = {
     *("add", "clamp", "div", "histc", "mul", "neg", "relu", "sub", "topk", "where"),
@@ -55,7 +57,8 @@ class InvariantOps(TorchFunctionMode):
                 if not any(isinstance(arg, Tensor) for arg in rest):
                     return _in_whole_vectors(lambda piece: func(piece, *rest, **kwargs), x)
             case "sum" | "nansum" | "mean", (x, *rest) if x.is_floating_point():
-                return _along_rows(func, x, *rest, **kwargs)
+                named = {_NUMPY_NAMES.get(key, key): value for key, value in kwargs.items()}
+                return _along_rows(func, x, *rest, **named)
             case "linear" | "_linear_pointwise.default", (x, weight, *rest):
                 return self._linear(x, weight, rest[0] if rest else kwargs.get("bias"))
             case "matmul", (x, weight) if weight.ndim == 2:
@@ -100,24 +103,27 @@ class Invariance:
 
 
 def find_invariance(
-    policy: Policy, sample: Callable[[Invariance, AbstractContextManager[object]], None]
+    policy: Policy, agrees: Callable[[Invariance, AbstractContextManager[object]], bool]
 ) -> Invariance | None:
-    """Return None if the model runs any operator that is not known to be invariant.
+    """Return None unless every operator that the model runs is known to be invariant.
 
-    `sample` draws a few tokens, in the context that it is given.
+    `agrees` samples in the given context, and says whether a prefill gives decoding's bits.
     """
     target = skinny_gemm_target(policy.hardware.matmul, policy.hardware.dtype)
-    # A tower's batch is of images, and packed experts choose their kernel by the number of rows.
+    # Packed experts choose their kernel by the number of rows.
     is_packed = any(isinstance(module, PackedWeights) for module in policy.modules())
-    if not (target and policy.supports_packing) or policy.vision or is_packed:
+    if not (target and policy.supports_packing) or is_packed:
         return None
     # Replacing costs time in every call, and many models run on Burnish's kernels alone.
     ops = InvariantOps(target)
     for invariance in (Invariance(nullcontext(), ops), Invariance(ops, ops)):
-        sample(invariance, check := _Check())
-        if not check.others:
-            return invariance
-    log.debug("This model is not batch-invariant, because of %s.", sorted(check.others))
+        try:
+            if agrees(invariance, check := _Check()) and not check.others:
+                return invariance
+            reason = ", ".join(sorted(check.others)) or "decoding rounds otherwise than a prefill"
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            reason = first_line(error)
+    log.info("This model has no batch-invariant kernels for its episodes (%s).", reason)
     return None
 
 

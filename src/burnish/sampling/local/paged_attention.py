@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.batch.packing import Indices, PrefixTree
@@ -70,7 +71,7 @@ class PrefillAttention:
         hardware: Hardware,
     ) -> None:
         self._cache, self._hardware, self._rows = kv_cache, hardware, rows
-        self._image_tiles: list[tuple[int, slice, int]] = []
+        self._image_tiles: list[tuple[tuple[int, slice, int], int]] = []
         self._layout = PagedLayout.of_prefill(tables, rows, positions, hardware.device)
         self._tiles = [
             (int(rows[tile[0]]), slice(tile[0], tile[-1] + 1), int(positions[tile[-1]]) + 1)
@@ -89,7 +90,8 @@ class PrefillAttention:
         for run in tree.image_runs():
             if len(found := np.flatnonzero(np.isin(tokens, run))):
                 row, stop = int(self._rows[found[0]]), int(tree.positions[run[-1]]) + 1
-                self._image_tiles.append((row, slice(found[0], found[-1] + 1), stop))
+                tile = row, slice(found[0], found[-1] + 1), stop
+                self._image_tiles.append((tile, len(run) - len(found)))
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -97,8 +99,8 @@ class PrefillAttention:
         stored = self._cache.layers[layer]
         output = self._causal(query, key, value, stored, options)
         if self._image_tiles and self._looks_ahead(options):
-            for tile in self._image_tiles:
-                output[:, tile[1]] = self._plain(query, stored, tile, options, causal=False)
+            for tile, cached in self._image_tiles:
+                output[:, tile[1]] = self._plain(query, stored, tile, options, False, cached)
         return output
 
     def _causal(
@@ -127,16 +129,19 @@ class PrefillAttention:
         tile: tuple[int, slice, int],
         options: AttentionOptions,
         causal: bool = True,
+        padding: int = 0,
     ) -> Tensor:
+        """`padding` stands for an image's cached start, so that its end always rounds alike."""
         (row, tokens, stop), matmul = tile, self._hardware.matmul
+        query = F.pad(query[:, :, tokens], (0, 0, padding, 0))
         at = torch.arange(stop, device=query.device)[None]
-        position = self._layout.positions[tokens, None]
+        position = at.T[-query.shape[2] :]
         visible = (at <= (position if causal else stop)) & (
             at > position - (options.window or stop)
         )
         slots = _slots(self._layout.tables[row, None], at)
-        output, _ = _attend(query[:, :, tokens], stored, slots, visible[None], options, matmul)
-        return output.transpose(1, 2).to(query.dtype)
+        output, _ = _attend(query, stored, slots, visible[None], options, matmul)
+        return output.transpose(1, 2)[:, padding:].to(query.dtype)
 
 
 def _plain_decode(

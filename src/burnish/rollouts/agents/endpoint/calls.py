@@ -97,7 +97,7 @@ async def call(
         Decoder(recorder, prompt, seed, min([limit, *filter(None, limits)]))
         for seed, limit in (recorder.start_call(prompt) for _ in range(n))
     ]
-    choices = await gather(decoder.decode(stops, stop_ids, constraint) for decoder in decoders)
+    choices = await gather(d.decode(stops, stop_ids, constraint, n == 1) for d in decoders)
     for choice in choices:
         recorder.record(prompt, choice.response, choice.reply)
     return choices

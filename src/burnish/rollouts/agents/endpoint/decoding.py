@@ -58,13 +58,20 @@ class Decoder:
         self._before_stop_string = ""
 
     async def decode(
-        self, stops: Sequence[str], stop_ids: Sequence[int], constraint: Constraint | None
+        self,
+        stops: Sequence[str],
+        stop_ids: Sequence[int],
+        constraint: Constraint | None,
+        is_alone: bool,
     ) -> Choice:
+        """Several choices may end in any order, so their tool calls cannot be numbered in turn."""
         await self._sample_freely(stops, {*stop_ids} - self._recorder.params.stop_ids)
         reply = await self._constrain(constraint) if constraint else None
         response, tools = self._draft.response(self._is_stopped), self._prompt.tools
         if reply is None and self._stop_string is None:
-            return Choice(response, self._recorder.parse(self._prompt, response))
+            reply = self._recorder.parse(self._prompt, response)
+            if is_alone:
+                return Choice(response, reply)
         reply = reply or self._parser.parse_turn(self._prompt_end, self._text(), tools, 0)
         # Some templates insist on ids of nine letters or digits.
         ids = (
