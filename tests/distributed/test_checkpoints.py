@@ -63,6 +63,10 @@ def on_the_last_rank(before_writing):
         yield
 
 
+def staging_as_on_cuda():
+    return patch("burnish.trainer.checkpoint._staging_room", return_value=10**9)
+
+
 def wait_to_be_released():
     deadline = time.monotonic() + 300
     while not Path("released").exists() and time.monotonic() < deadline:
@@ -91,7 +95,10 @@ def with_four_ranks(cluster):
     burnish.train(on_four("experts", *EXPERTS, "train.steps=1"))
     shutil.copytree("experts", "resumed")
     burnish.train(on_four("resumed", *EXPERTS))
-    with cluster.entering(on_the_last_rank, wait_to_be_released):
+    with (
+        cluster.entering(staging_as_on_cuda),
+        cluster.entering(on_the_last_rank, wait_to_be_released),
+    ):
         burnish.train(on_four("held", *EXPERTS, ONLY_NAMED), callbacks=[release_in_the_third_step])
     os.rename("released", "while-held")
 

@@ -46,6 +46,13 @@ def test_it_holds_its_own_steps_values_with_any_room(offline, released, monkeypa
     assert files_of("run") == files_of("short")
 
 
+def test_a_cpu_copies_nothing_and_still_goes_on(offline, released, monkeypatch):
+    staged, flush = [], TensorWriter.flush
+    monkeypatch.setattr(TensorWriter, "flush", lambda w: staged.extend(w._staged) or flush(w))
+    burnish.train(offline(), [*SETTINGS, "device=cpu"], callbacks=in_the_second_step(released.set))
+    assert files_of("run") and not staged
+
+
 def test_a_stop_signal_waits_for_it(offline, released):
     later = threading.Timer(0.2, released.set)
     actions = in_the_second_step(lambda: signal.raise_signal(signal.SIGTERM), later.start)

@@ -1,6 +1,5 @@
 """Write a run's checkpoints in the background, one at a time."""
 
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -31,13 +30,8 @@ class Checkpointer:
         algorithm: Algorithm[Any],
         folder: RunDir,
         step: int,
-        headroom: int,
         on_saved: Callable[[int], None],
     ) -> None:
-        """`headroom` is what the plan leaves free on a device. On a CPU, copies compete for it."""
-        self._staging_limit = (
-            headroom / 2 if algorithm.run.hardware.device.type == "cpu" else math.inf
-        )
         self._algorithm, self._folder, self._on_saved = algorithm, folder, on_saved
         self.begun_step = self.saved_step = step
         self._pending: Future[None] | None = None
@@ -79,12 +73,11 @@ class Checkpointer:
     def _write(
         self, draft: Path, will_wait: bool
     ) -> tuple[dict[str, Any], dict[Path, Future[Checksums]]]:
-        state, parts, trainers = self._algorithm.save(draft), {}, self._algorithm.trainers
-        for index, (key, trainer) in enumerate(trainers.items()):
-            (draft / (place := Path(key if index else ""))).mkdir(exist_ok=True)
-            state[key], parts[place] = write_checkpoint(
-                trainer.worker, draft / place, will_wait, self._staging_limit / len(trainers)
-            )
+        state, parts = self._algorithm.save(draft), {}
+        for index, (key, trainer) in enumerate(self._algorithm.trainers.items()):
+            place = Path(key if index else "")
+            (draft / place).mkdir(exist_ok=True)
+            state[key], parts[place] = write_checkpoint(trainer.worker, draft / place, will_wait)
         return state, parts
 
     def _commit(
@@ -100,10 +93,11 @@ class Checkpointer:
             if self._is_abandoned:
                 return
             try:
-                found = (
-                    (at, *file) for at, part in parts.items() for file in part.result().items()
-                )
-                checksums = {str(place / name): checksum for place, name, checksum in found}
+                checksums = {
+                    str(place / name): checksum
+                    for place, part in parts.items()
+                    for name, checksum in part.result().items()
+                }
                 self._folder.commit_checkpoint(step, state, checksums)
             except Exception:
                 self._discard(step)

@@ -67,15 +67,12 @@ class Loop:
         display: ProgressDisplay,
         trackers: Trackers,
         callbacks: Callbacks,
-        headroom: int,
     ) -> None:
         self._plan, self._algorithm, self._folder = plan, plan.algorithm, folder
         self._display, self._trackers, self._callbacks = display, trackers, callbacks
         self._settings, self._trainer = plan.recipe.train, plan.algorithm.trainer
         self._state = TrainState(**checkpoint.state["position"]) if checkpoint else TrainState()
-        self._checkpointer = Checkpointer(
-            plan.algorithm, folder, self._state.step, headroom, self._saved
-        )
+        self._checkpointer = Checkpointer(plan.algorithm, folder, self._state.step, self._saved)
         self._saved_at = time.monotonic()
         self._early_stopping, self._is_stopped = EarlyStopping(plan.recipe.eval), False
         self._diagnostics = Diagnostics(plan.steps, folder.samples.path)

@@ -99,7 +99,6 @@ def run(
                     display=display,
                     trackers=trackers,
                     callbacks=callbacks,
-                    headroom=settled.headroom,
                 )
                 loop.run()
 

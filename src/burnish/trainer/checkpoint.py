@@ -1,6 +1,5 @@
 """Write a trainer's tensors from all of its ranks at once, while training goes on."""
 
-import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import closing
@@ -14,6 +13,7 @@ from burnish.models.files.master_weights import MASTERS_FOLDER
 from burnish.models.files.writer import TensorWriter
 from burnish.models.hardware import host_memory_bytes
 from burnish.models.save import save_masters_config, save_policy
+from burnish.trainer.config import TrainerConfig
 from burnish.trainer.grad_scaler import GradScaler
 from burnish.trainer.optimizer_state import load_moments, write_moments
 from burnish.trainer.worker import Worker
@@ -25,13 +25,12 @@ Checksums = dict[str, str]
 
 
 def write_checkpoint(
-    worker: Worker, folder: Path, will_wait: bool, staging_limit: float = math.inf
+    worker: Worker, folder: Path, will_wait: bool
 ) -> tuple[dict[str, Any], Future[Checksums]]:
     """Begin to write the weights, their masters and the moments into an existing folder.
 
     Return the rest of the state, and a future that ends once every rank's files are on disk. They
-    hold the values of this moment, so training may go on. A rank stages at most `staging_limit`
-    bytes.
+    hold the values of this moment, so training may go on.
     """
     config, folder = worker.config, folder.resolve()
     ranks = config.parallel.processes
@@ -41,8 +40,7 @@ def write_checkpoint(
         save_masters_config(worker.policy, folder / MASTERS_FOLDER)
         worker.saved_weights(masters=True).write_index(folder / MASTERS_FOLDER, ranks)
     # Several ranks gain from staging in any case, since it lets them all write at the same time.
-    limit = 0 if will_wait and ranks == 1 else staging_limit
-    written = worker.on_every_rank(_stage, folder, limit)
+    written = worker.on_every_rank(_begin_part, folder, ranks > 1 or not will_wait)
     scale = asdict(worker.scaler) if worker.scaler else None
     name, steps = config.optimizer.name, worker.optimizer.steps
     return {"optimizer": name, "optimizer_steps": steps, "loss_scale": scale}, written
@@ -55,12 +53,12 @@ def load_optimizer(worker: Worker, folder: Path, state: Mapping[str, Any]) -> No
         worker.scaler = GradScaler(**state["loss_scale"])
 
 
-def _stage(worker: Worker, folder: Path, limit: float) -> Future[Checksums]:
-    """Copy this rank's part to the host. Whatever there is no room for is written at once."""
+def _begin_part(worker: Worker, folder: Path, may_stage: bool) -> Future[Checksums]:
+    """Stage this rank's part on the host, or else write it. A thread sees it onto the disk."""
     worker.free_kv_caches()  # A loop that resumes from here has none, and must round the same.
     config, rank = worker.config, worker.rank
     hardware, loads = config.hardware, [0] * config.parallel.processes
-    writer = TensorWriter(int(min(limit, _staging_room(config.per_node))))
+    writer = TensorWriter(_staging_room(config) if may_stage else 0)
     places = {True: folder / MASTERS_FOLDER} if hardware.has_master_weights else {}
     try:
         for masters, place in (places | {False: folder}).items():
@@ -70,17 +68,24 @@ def _stage(worker: Worker, folder: Path, limit: float) -> Future[Checksums]:
     except BaseException:
         writer.close()
         raise
-    gather: Callable[[Any], list[Any]] = worker.background_gather()
-    return run_in_background(lambda: _merge(gather(_write(writer, folder))))
+    gather: Callable[[Checksums | str], list[Checksums | str]] = worker.background_gather()
+    return run_in_background(lambda: _merge(gather(_finish_part(writer, folder))))
 
 
-def _staging_room(per_node: int) -> float:
-    """Return half of what the process has left. It changes when values are written, not which."""
+def _staging_room(config: TrainerConfig) -> int:
+    """Return half of what the process has left. It changes when values are written, not which.
+
+    Only CUDA stages. Other devices train in the host's memory, and faulting in pages for a copy
+    takes longer than a write to the page cache, which the kernel empties in the background too.
+    """
+    if config.hardware.device.type != "cuda":
+        return 0
+    per_node = config.per_node
     in_container = host_memory_bytes() / per_node - psutil.Process().memory_info().rss
-    return max(0, min(in_container, psutil.virtual_memory().available / per_node) / 2)
+    return max(0, int(min(in_container, psutil.virtual_memory().available / per_node) / 2))
 
 
-def _write(writer: TensorWriter, folder: Path) -> Checksums | str:
+def _finish_part(writer: TensorWriter, folder: Path) -> Checksums | str:
     """Return this rank's checksums, or else why it failed. The others wait for one or the other."""
     try:
         with closing(writer):
