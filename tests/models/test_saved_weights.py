@@ -1,6 +1,7 @@
 """Weights that are written a layer at a time are those that transformers and PEFT write."""
 
 import json
+from contextlib import closing
 
 import pytest
 import torch
@@ -86,3 +87,12 @@ def test_the_writer_keeps_a_failure_until_it_is_flushed(tmp_path):
     writer.put(path, "a", torch.ones(2))
     with pytest.raises(WriteError, match="No such file"):
         writer.flush()
+
+
+def test_the_writer_refuses_a_missing_tensor_or_one_of_another_size(tmp_path):
+    with closing(TensorWriter()) as writer:
+        writer.create(path := tmp_path / "file", {"a": torch.ones(2), "b": torch.ones(2)})
+        with pytest.raises(ValueError, match="a has 4 bytes instead of 8"):
+            writer.put(path, "a", torch.ones(2).bfloat16())
+        with pytest.raises(ValueError, match="b was never written"):
+            writer.flush()

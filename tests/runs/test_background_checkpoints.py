@@ -9,6 +9,7 @@ import pytest
 
 import burnish
 from burnish.models.files.writer import TensorWriter
+from burnish.storage import RunDir
 from burnish.storage.checkpoints import read_state
 from burnish.utils.background import run_in_background
 
@@ -77,6 +78,34 @@ def test_the_folder_may_move_and_the_working_directory_change(offline, released,
 
     burnish.train(offline(), SETTINGS, callbacks=in_the_second_step(leave, released.set))
     assert files_of(tmp_path / "moved") and not (tmp_path / "run").exists()
+
+
+def test_it_outlasts_a_move_during_another_write(tmp_path):
+    def write_after_a_move(partial):
+        if not (tmp_path / "moved").exists():
+            os.rename(tmp_path / "run", tmp_path / "moved")
+
+    with RunDir.locked(str(tmp_path / "run")) as folder:
+        folder.begin({"recipe": {}}, 0)
+        folder.begin_checkpoint(1, lambda draft: (draft / "weights").write_text("values"))
+        folder.save_folder("evaluations/step-2", write_after_a_move)
+        folder.commit_checkpoint(1, {}, {})
+    assert [*files_of(tmp_path / "moved")] == ["weights"]
+
+
+def test_one_whose_file_is_deleted_does_not_replace_the_one_before(offline, released):
+    def delete_the_weights(event):
+        if event.step == 3:
+            Path("run/checkpoints/.unfinished-step-2/model.safetensors").unlink()
+            released.set()
+
+    settings = ["train.save_every=2", "train.keep_checkpoints=1"]
+    released.set()
+    burnish.train(offline(), [*settings, "train.steps=1"])
+    released.clear()
+    with pytest.raises(burnish.TrainingError, match=r"Could not write .*step-2: No such file"):
+        burnish.train(offline(), [*settings, "train.steps=3"], callbacks=[delete_the_weights])
+    assert os.listdir("run/checkpoints") == ["step-1"] and files_of("run")
 
 
 def test_a_failed_write_ends_the_run_at_the_next_step(offline, released, monkeypatch):

@@ -107,6 +107,10 @@ def write_state(folder: Path, state: Mapping[str, Any], checksums: Mapping[str, 
 
     `checksums` are those that the files' writers have taken, by the files' paths in the folder.
     """
+    for name in checksums:
+        # Its writer cannot tell if it was deleted, and the older checkpoints are about to go.
+        (folder / name).stat()
+    # A network file system may not yet list what other nodes wrote.
     listed = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     names = sorted({*listed, *checksums} - {_STATE_FILE})
     state = {"format_version": FORMAT_VERSION, **state}

@@ -146,7 +146,7 @@ class RunDir:
         except WriteError:
             if self.path == start:
                 raise
-            self._remove_partial_writes()
+            atomic.remove_partial_writes(self.path)  # Not a checkpoint's, which may be under way.
             return self._save(write, save)
 
     def _check(self) -> None:
@@ -170,9 +170,6 @@ class RunDir:
                     "Restore it, or choose another output."
                 ) from None
             check_format(version, FORMAT_VERSION, self.path)
-        self._remove_partial_writes()
-
-    def _remove_partial_writes(self) -> None:
         atomic.remove_partial_writes(self.path)
         atomic.remove_partial_writes(self.checkpoints.folder)
 

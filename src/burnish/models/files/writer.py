@@ -39,7 +39,8 @@ TYPE_NAMES = {
 @dataclass(frozen=True)
 class _File:
     stream: BinaryIO
-    positions: Mapping[str, int]
+    unwritten: dict[str, tuple[int, int]]
+    """The position and the size of each tensor that is still to come."""
 
 
 class TensorWriter:
@@ -67,8 +68,8 @@ class TensorWriter:
             entries[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": span}
         header = encode_header(entries, metadata or {})
         with self._keeping_errors(path):
-            positions = {name: len(header) + start for name, start in starts.items()}
-            self._files[path] = _File(path.open("w+b"), positions)
+            places = {name: (len(header) + starts[name], t.nbytes) for name, t in tensors.items()}
+            self._files[path] = _File(path.open("w+b"), places)
             self._files[path].stream.write(header)
 
     def put(self, path: Path, name: str, tensor: Tensor, is_copy: bool = False) -> None:
@@ -88,6 +89,9 @@ class TensorWriter:
                 file.stream.flush()
         if self._error:
             raise self._error
+        # A gap would read as zeros, under a valid checksum.
+        if missing := [name for file in self._files.values() for name in file.unwritten]:
+            raise ValueError(f"{missing[0]} was never written.")
 
     def sync(self) -> dict[Path, str]:
         """Flush, wait until the files are on disk, and return their checksums."""
@@ -109,7 +113,10 @@ class TensorWriter:
         if not self._error:
             with self._keeping_errors(path):
                 file = self._files[path]
-                file.stream.seek(file.positions[name])
+                position, size = file.unwritten.pop(name)
+                if tensor.nbytes != size:
+                    raise ValueError(f"{name} has {tensor.nbytes} bytes instead of {size}.")
+                file.stream.seek(position)
                 file.stream.write(bytes_of(tensor))
 
     @contextmanager
