@@ -12,8 +12,8 @@ import transformers
 from burnish import InputError
 from burnish.batch import Episode, build_batch
 from burnish.models import choose_hardware, load_frozen, load_policy, open_loaded, open_trained
-from burnish.models.save import save_policy
 from tests.helpers import tiny, vision
+from tests.helpers.saving import save_policy
 
 pytestmark = pytest.mark.slow
 

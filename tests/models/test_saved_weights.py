@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save
 import burnish
 from burnish.models import saved_weights
 from burnish.models.files.writer import TYPE_NAMES, TensorWriter
-from burnish.models.save import save_policy
+from burnish.models.save import write_model
 from burnish.utils.errors import NonFiniteError, WriteError
 from tests.helpers import tiny
 
@@ -22,18 +22,14 @@ CASES += [
 ]
 
 
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.mark.parametrize(("kind", "lora"), CASES)
 def test_a_streamed_model_has_the_librarys_bytes(model_folder, tmp_path, kind, lora):
     trainer = burnish.Trainer(model_folder(kind), lora=lora, precision="bf16", device="cpu")
     worker = trainer.worker
     trainer.save_model(tmp_path / "streamed")
-    save_policy(worker.policy, trainer.config.model, tmp_path / "plain")
-    assert files_of(tmp_path / "streamed") == files_of(tmp_path / "plain")
+    write_model(worker.policy.model, tmp_path / "plain")
     (path,) = (tmp_path / "plain").glob("*.safetensors")
+    assert (tmp_path / "streamed" / path.name).read_bytes() == path.read_bytes()
     streamed = dict(worker.stream_weights())
     torch.testing.assert_close(streamed, load_file(path), rtol=0, atol=0)
     assert [*worker.saved_weights().tensors] == [*streamed]

@@ -14,7 +14,6 @@ from burnish.config.model import ModelConfig
 from burnish.models import choose_hardware, load_frozen, load_policy, open_model, open_trained
 from burnish.models.logprobs import score_each
 from burnish.models.memory import MemoryEstimate, Workload
-from burnish.models.save import save_policy
 from burnish.models.shape import measure_shape
 from burnish.models.vision.encoder import ImageEncoder
 from burnish.sampling import LocalEngine, Request, SamplingParams
@@ -23,6 +22,7 @@ from burnish.sampling.local.model_runner import ModelRunner
 from burnish.utils.errors import InputError
 from tests.helpers import reference, tiny, vision
 from tests.helpers.reference import episode_of
+from tests.helpers.saving import save_policy
 from tests.helpers.vision import PLACEHOLDER, noise
 from tests.helpers.workers import CROSS_ENTROPY, backward, update, worker_for
 

@@ -23,11 +23,11 @@ from burnish.models.vision.tower import has_tower
 from burnish.utils.cache import cache_root
 
 
-def save_policy(policy: Policy, source: ModelSpec, folder: Path, weights: bool = True) -> None:
-    """Save the adapter, or else the full model. Without `weights`, only the other files."""
+def save_policy_metadata(policy: Policy, source: ModelSpec, folder: Path) -> None:
+    """Save all of the adapter, or else of the full model, except what `SavedWeights` writes."""
     dtype = policy.hardware.dtype
     if policy.model is policy.hf_model:
-        write_model(policy.hf_model, folder, weights)
+        write_model(policy.hf_model, folder, weights=False)
         save_metadata(policy.hf_model, dtype, source, folder)
         return
     base: dict[str, Any] = {
@@ -38,7 +38,7 @@ def save_policy(policy: Policy, source: ModelSpec, folder: Path, weights: bool =
         "quantization": "nf4" if source.settings.quantization == "nf4" else None,
     }
     base |= {"nf4_experts": source.nf4_experts} if base["quantization"] else {}
-    save_adapter(policy.model, source, folder, base, weights)
+    save_adapter(policy.model, source, folder, base, weights=False)
 
 
 def save_adapter(

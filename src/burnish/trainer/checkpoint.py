@@ -12,7 +12,7 @@ import psutil
 from burnish.models.files.master_weights import MASTERS_FOLDER
 from burnish.models.files.writer import TensorWriter
 from burnish.models.hardware import host_memory_bytes
-from burnish.models.save import save_masters_config, save_policy
+from burnish.models.save import save_masters_config, save_policy_metadata
 from burnish.trainer.config import TrainerConfig
 from burnish.trainer.grad_scaler import GradScaler
 from burnish.trainer.optimizer_state import load_moments, write_moments
@@ -34,7 +34,7 @@ def write_checkpoint(
     """
     config, folder = worker.config, folder.resolve()
     ranks = config.parallel.processes
-    save_policy(worker.policy, config.model, folder, weights=False)
+    save_policy_metadata(worker.policy, config.model, folder)
     worker.saved_weights().write_index(folder, ranks)
     if config.hardware.has_master_weights:
         save_masters_config(worker.policy, folder / MASTERS_FOLDER)

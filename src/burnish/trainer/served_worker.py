@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.batch import Episode
-from burnish.models.save import save_policy
+from burnish.models.save import save_policy_metadata
 from burnish.sampling.remote import buckets
 from burnish.sampling.remote.buckets import Bucket
 from burnish.trainer.worker import Worker
@@ -27,7 +27,7 @@ class ServedWorker:
         self.worker.save_weights(folder)
 
     def save_metadata(self, folder: Path) -> None:
-        save_policy(self.worker.policy, self.worker.config.model, folder, weights=False)
+        save_policy_metadata(self.worker.policy, self.worker.config.model, folder)
 
     def buckets(self, gpus: Sequence[int] = (), zeros: bool = False) -> Generator[Bucket]:
         """Each bucket is a call of its own, so no rank is in a collective when a server fails."""

@@ -29,7 +29,7 @@ from burnish.models.runtime import (
     seeded,
     use_expandable_segments,
 )
-from burnish.models.save import save_policy
+from burnish.models.save import save_policy_metadata
 from burnish.models.saved_weights import ReadWeight, SavedWeights, whole_shape
 from burnish.models.tiling import FEED_FORWARD_TILE, tile_feed_forward
 from burnish.sampling import LocalEngine
@@ -218,7 +218,7 @@ class Worker:
 
         Rank 0 writes each layer as it is gathered, so the ranks need not share the folder.
         """
-        save_policy(self.policy, self.config.model, folder, weights=False)
+        save_policy_metadata(self.policy, self.config.model, folder)
         self.saved_weights().write_index(folder, 1)
         self.on_every_rank(Worker._write_weights, folder)
 
