@@ -105,6 +105,8 @@ def _layout(report: burnish.PlanReport) -> str:
     words += [f"`expert: {parallel['expert']}`"] * (parallel["expert"] not in ("auto", 1))
     words += [f"{part} offloaded" for part in parallel["offload_while_sampling"]]
     servers = f"{engine['replicas']} x vLLM on {engine['tensor_parallel']}"
+    if engine["url"]:
+        servers = f"{len(engine['url'])} x vLLM on nodes of their own, with a lag"
     return ", ".join([*words, "local engine" if engine["name"] == "local" else servers])
 
 

@@ -29,12 +29,14 @@ from tests.helpers.meta_rank import meta_worker
 pytestmark = pytest.mark.slow
 
 LARGE = ["dapo-8b-8gpu", "dapo-30b-a3b-8gpu", "dapo-32b-32gpu"]
+ALL_32_TRAIN = "dapo-32b-32gpu parallel.processes=32 engine.url=[] engine.lag=0"
 
 
-def choose(name, folder):
+def choose(words, folder):
+    name, *settings = words.split()
     shape, target = RECIPES[name]
     target = Target.parse(target)
-    recipe = target.load(name, stand_ins(folder, shape, tiny.tokenizer(), "a" * 130))
+    recipe = target.load(name, stand_ins(folder, shape, tiny.tokenizer(), "a" * 130) + settings)
     with open_plan(recipe, {}, only_planning=True, target=target) as plan:
         choice = choose_layout(MemoryPlanner.of(plan))
         return choice, choice.duration.parts, _trainer_config(plan, choice.recipe, None)
@@ -67,9 +69,9 @@ def planned_shapes(estimate, model):
     return shapes
 
 
-def run_rank_0(name, folder):
+def run_rank_0(words, folder):
     """Take a step of one update, with the first of its rounds of micro-batches."""
-    choice, seconds, config = choose(name, folder)
+    choice, seconds, config = choose(words, folder)
     estimate, passes = choice.planner.policy, step_passes(choice.planner, choice.memory.sizes)
     with meta_worker(config) as worker, CollectiveCounter(config.per_node) as counter:
         rounds = worker._rounds(minibatch(choice.planner.steps))
@@ -111,9 +113,9 @@ def run_rank_0(name, folder):
     (folder / "result.json").write_text(json.dumps(result))
 
 
-@pytest.fixture(scope="module", params=LARGE)
+@pytest.fixture(scope="module", params=[*LARGE, ALL_32_TRAIN])
 def rank_0(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
+    folder = tmp_path_factory.mktemp("rank-0")
     process = Forked(run_rank_0, request.param, folder)
     _, errors = process.communicate()
     assert process.returncode == 0, errors

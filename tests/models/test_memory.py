@@ -19,6 +19,7 @@ from burnish.models.runtime import use_expandable_segments
 from burnish.models.tiling import FEED_FORWARD_TILE
 from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import open_plan
+from burnish.runs.plan.search import choose_layout
 from burnish.sampling import LocalEngine, Request, SamplingParams
 from burnish.trainer.sizes import CHECKPOINTING, OFFLOADING
 from burnish.trainer.worker import Worker
@@ -157,7 +158,7 @@ def test_a_saving_that_is_changed_on_resume_wins_over_the_earlier_choices(offlin
         planner = MemoryPlanner.of(plan)
     for changed, kept in (({OFFLOADING: True}, False), ({CHECKPOINTING: False}, True)):
         resumed = replace(planner, asked={**planner.asked, **changed})
-        sizes = resumed.keeping({CHECKPOINTING: kept, OFFLOADING: kept}).choose().sizes
+        sizes = choose_layout(resumed.keeping({CHECKPOINTING: kept, OFFLOADING: kept})).memory.sizes
         assert sizes[CHECKPOINTING] == sizes[OFFLOADING] == (not kept)
 
 

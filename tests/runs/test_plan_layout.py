@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import burnish
 from benchmarks.cluster_plans import RECIPES, SHAPES, stand_ins
+from burnish.config.model import ModelConfig
 from burnish.config.overrides import flatten
 from burnish.models import Hardware, open_model
 from burnish.models.matmul import Matmul
@@ -16,6 +18,7 @@ from burnish.runs.manifest import describe, stored_form
 from burnish.runs.plan.choices import settle
 from burnish.runs.plan.plan import open_plan
 from burnish.runs.plan.report import as_overrides
+from burnish.runs.plan.servers import tensor_parallel_sizes
 from burnish.trainer.config import resolve_config
 from tests.helpers import tiny
 
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.slow
 GIB = 2**30
 DENSE, MOE, LARGE = "dapo-8b-8gpu", "dapo-30b-a3b-8gpu", "dapo-32b-32gpu"
 LOCAL, LORA, ALONE = "engine={name: local}", "model.lora.rank=32", "parallel.processes=1"
+COLOCATED = "parallel.processes=32", "engine={name: vllm}"
 # As published, in billions.
 PARAMETERS = {"7b": 7.62, "8b": 8.19, "30b-a3b": 30.5, "32b": 32.8}
 
@@ -60,7 +64,7 @@ def test_a_bundled_recipe_fits_and_mostly_computes(plan, name):
     assert report.recipe["train"]["micro_batch_tokens"] >= 4096
     seconds = report.step_parts
     assert seconds["communication"] + seconds["weight_sync"] < seconds["compute"] / 4
-    if report.engine_memory:
+    if "engine" in report.memory:
         weights = report.engine_memory["weights"] * report.recipe["engine"]["tensor_parallel"]
         assert weights == pytest.approx(2e9 * PARAMETERS[RECIPES[name][0]], rel=0.002)
         engine = report.recipe["engine"]
@@ -87,7 +91,7 @@ def test_30b_on_eight_gpus_splits_its_experts_and_keeps_whole_micro_batches(plan
     assert not refused.fits and refused.recipe["train"]["micro_batch_tokens"] >= 512
     assert refused.traffic_bytes < 3000 * GIB
     (warning,) = plan(MOE, LOCAL).warnings
-    assert "With engine.name=vllm a step is estimated to be" in warning
+    assert warning.startswith("With engine.name=vllm, a step is estimated to be")
 
 
 def test_an_adapter_needs_no_more_on_each_of_eight_gpus_than_on_one(plan):
@@ -114,7 +118,9 @@ def test_less_memory_means_more_sharding(plan):
     assert [r.choices["parallel.shard"] for r in reports[1:]] == ["optimizer", "full"]
     assert plan(*settings, LORA).choices["parallel.shard"] == "none"
     assert not any(r.choices["parallel.cpu_offload"] for r in reports)
-    assert plan(DENSE, target="8xL4").choices["parallel.cpu_offload"]
+    small = plan(DENSE, target="8xL4")
+    assert small.choices["parallel.cpu_offload"]
+    assert small.summary().splitlines()[1].endswith("GiB of a node's CPU memory.")
 
 
 @pytest.mark.parametrize(
@@ -161,9 +167,10 @@ def test_servers_get_gpus_of_their_own_only_if_asked_and_if_that_is_faster(plan)
     assert split.step_seconds < plan(*settings, "engine.lag=1").step_seconds
 
 
-def test_a_server_whose_share_cannot_hold_its_weights_is_refused(plan):
-    report = plan(DENSE, "engine.tensor_parallel=1", "engine.memory_share=0.1")
-    assert not report.fits and report.advice[0].startswith("A server needs over 16.2")
+def test_a_server_whose_share_cannot_hold_one_sequence_is_refused(plan):
+    # That is 17.4 GiB. The weights take 15.3, one sequence 1.0, and a prefill with its logits 1.4.
+    report = plan(DENSE, "engine.tensor_parallel=1", "engine.memory_share=0.22")
+    assert not report.fits and report.advice[0].startswith("A server needs over 17.6")
     assert advised(report) == ["engine.tensor_parallel=auto"]
 
 
@@ -178,13 +185,55 @@ def test_the_hosts_memory_limits_offloading_but_not_checkpoints(plan):
 
 
 def test_a_slower_network_keeps_shards_within_a_node_and_the_plan_says_how(plan):
-    settings = LARGE, LORA
+    settings = LARGE, *COLOCATED, LORA
     usual, slow = plan(*settings), plan(*settings, target="32xH100,5Gb/s")
     assert slow.network_bytes < usual.network_bytes / 100
     assert usual.needed_settings == {"parallel.processes": 32}
     words = shlex.split(slow.summary().splitlines()[3].removeprefix("Train it there with ")[:-1])
     assert plan(*settings, *words).recipe == slow.recipe
     assert any("the other nodes' 24 GPUs wait" in warning for warning in usual.warnings)
+
+
+def test_the_32b_recipe_keeps_all_of_its_gpus_busy(plan):
+    split, colocated = plan(LARGE), plan(LARGE, *COLOCATED)
+    seconds = split.step_parts
+    assert not split.warnings and split.step_seconds < colocated.step_seconds / 2
+    assert min(seconds["sampling"], seconds["compute"]) > 0.8 * split.step_seconds
+    assert colocated.warnings[-1] == (
+        "With parallel.processes=16 engine.lag=1 and your own servers on 2 other nodes as "
+        f"engine.url, a step is estimated to be {colocated.step_seconds / split.step_seconds:.1f} "
+        "times as fast."
+    )
+
+
+def test_the_32b_recipe_needs_the_addresses_of_real_servers(shapes):
+    recipe = burnish.load_recipe(LARGE, shapes.of(LARGE))
+    refused = pytest.raises(burnish.InputError, match="is a placeholder")
+    with open_plan(recipe, {}, only_planning=True) as plan, refused:
+        plan.algorithm.servers.check()
+
+
+def test_a_plan_names_a_setting_that_slows_the_run_down(plan):
+    (warning,) = plan(DENSE, "engine.memory_share=0.1").warnings
+    assert warning.startswith("With engine.memory_share=auto, a step")
+    assert not plan(DENSE).warnings and not plan(MOE).warnings
+
+
+def test_servers_do_not_cut_the_blocks_of_a_quantized_base(shapes):
+    config = json.loads((shapes.folder / "30b-a3b" / "config.json").read_text())
+    folder = shutil.copytree(shapes.folder / "30b-a3b", shapes.folder / "fp8")
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(config))
+    adapted, whole = (ModelConfig(name=str(folder), lora=lora) for lora in ({"rank": 8}, None))
+    assert tensor_parallel_sizes(open_model(adapted)) == [1, 2]  # An expert is 6 blocks wide.
+    assert tensor_parallel_sizes(open_model(whole)) == [1, 2, 4, 8]
+
+
+def test_experts_stay_whole_beside_a_critic_that_has_none(plan, shapes):
+    method = f"method={{name: ppo, critic: {{model: {shapes.folder / '8b'}}}}}"
+    assert "parallel.expert" not in plan(MOE, LORA, method).choices
+    with pytest.raises(burnish.InputError, match="for the critic, this model has no experts"):
+        plan(MOE, LORA, method, "parallel.expert=8")
 
 
 def test_a_teacher_is_sharded_only_if_it_must_be(plan, shapes):
@@ -211,6 +260,25 @@ def test_advice_changes_the_layout_before_what_is_learned(plan):
     assert plan(DENSE, ALONE, *advised(alone), target="H100").fits
 
 
+def test_advice_counts_a_critic_that_is_larger_than_the_policy(plan, shapes):
+    method = f"method={{name: ppo, critic: {{model: {shapes.folder / '32b'}}}}}"
+    settings = DENSE, ALONE, LOCAL, method
+    report = plan(*settings, target="H100")
+    followed = plan(*settings, *advised(report), target="H100")
+    assert followed.fits and f"{followed.peak_bytes / GIB:.2f} GiB" in report.advice[-1]
+
+
+def test_advice_prefers_an_optimizer_that_can_be_sharded_to_an_adapter(plan):
+    assert advised(plan(DENSE, "optimizer.name=muon")) == ["optimizer.name=adamw"]
+
+
+def test_shorter_responses_take_the_overlong_buffer_with_them(plan):
+    settings = DENSE, ALONE, LOCAL, LORA, "model.quantization=nf4", "method.overlong_buffer=4096"
+    settings += ("train.max_memory=9.5GiB",)
+    words = advised(plan(*settings, target="H100"))
+    assert "method.overlong_buffer=auto" in words and plan(*settings, *words, target="H100").fits
+
+
 @pytest.fixture
 def on_h100s(monkeypatch, shapes):
     """Settle a recipe as `train` would on H100s, and return that with the run's manifest."""
@@ -234,6 +302,15 @@ def on_h100s(monkeypatch, shapes):
 @pytest.mark.parametrize("name", [DENSE, MOE])
 def test_a_run_on_the_target_does_what_its_plan_showed(plan, on_h100s, name):
     assert on_h100s(name)["recipe"] == plan(name).recipe
+
+
+def test_a_run_on_smaller_gpus_than_the_recipes_is_told_so(plan, on_h100s, caplog):
+    report = plan(DENSE, "train.max_memory=130GiB")
+    assert report.needed_settings == {"parallel.processes": 8, "train.max_memory": "79GiB"}
+    assert on_h100s(DENSE, "train.max_memory=79GiB")["choices"] == report.choices
+    assert "train.max_memory" not in caplog.text
+    assert on_h100s(DENSE, "train.max_memory=130GiB")["choices"] != report.choices
+    assert "laid out for 130.00 GiB, but the GPU has 79.00 GiB" in caplog.text
 
 
 def test_a_resumed_run_keeps_its_layout_while_that_applies(on_h100s):

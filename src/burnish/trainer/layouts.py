@@ -1,8 +1,8 @@
 """List the parallel layouts that `auto` may choose from."""
 
 import math
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -22,15 +22,21 @@ def layout_choices(
     optimizer: OptimizerConfig,
     per_node: int,
     samples_locally: bool,
+    critics: Iterable[ModelSpec] = (),
 ) -> Iterator[ParallelConfig]:
     """Yield the layouts that keep every given setting, from the least sharded to the most."""
     if asked.processes == 1 or asked.zero_stage:
         yield asked
         return
-    obstacle = cache(partial(why_experts_stay_whole, meta_model(model)))
+    trained = [*map(meta_model, (model, *critics))]  # One layout serves them all.
+
+    @cache
+    def can_split(size: int, shards: int) -> bool:
+        return size == 1 or not any(why_experts_stay_whole(m, size, shards) for m in trained)
+
     # The local engine needs all experts, so splitting frozen ones would only add a copy.
     splits = [1] if model.settings.lora and samples_locally else divisors(asked.processes)
-    splits = [n for n in splits if n == 1 or not obstacle(n, 1)]
+    splits = [n for n in splits if can_split(n, 1)]
     experts = splits if asked.expert == "auto" and len(splits) > 1 else [asked.expert]
     offloads = [False, True] if hardware.device.type == "cuda" else [False]
     for offload in offloads if asked.cpu_offload == "auto" else [asked.cpu_offload]:
@@ -43,7 +49,7 @@ def layout_choices(
                     continue
                 if any(trainer_conflicts(model.settings, optimizer, layout, hardware.precision)):
                     continue
-                if expert in ("auto", 1) or not obstacle(expert, layout.expert_shards(per_node)):
+                if expert == "auto" or can_split(expert, layout.expert_shards(per_node)):
                     yield layout
 
 

@@ -1,6 +1,6 @@
 # DAPO on all weights of Qwen3-32B, on four nodes of eight 80 GB GPUs.
-# Start it with torchrun or Slurm. Burnish starts vLLM only on the first node, so the others wait
-# while it samples. To sample on more GPUs, start servers yourself and list them in engine.url.
+# Two nodes train, while vLLM samples the next rollout on the other two. Start a server on each of
+# those, and give their addresses as engine.url. docs/guides/scale-out.md has the commands.
 # It has been planned, and never run on GPUs. docs/memory.md has the predictions.
 model:
   name: Qwen/Qwen3-32B
@@ -26,6 +26,9 @@ optimizer:
   lr: 1e-6
   warmup_steps: 20
 device: cuda
-parallel: {processes: 32}
-engine: {name: vllm}
+parallel: {processes: 16}
+engine:
+  name: vllm
+  url: [http://third-node.invalid:8000, http://fourth-node.invalid:8000]
+  lag: 1
 output: runs/dapo-32b-32gpu

@@ -47,11 +47,18 @@ def settle(plan: Plan, earlier: Mapping[str, Any]) -> Settled:
     for warning in (*layout_warnings(choice.planner), *on_disk):
         log.warning(warning)
     chosen = choice.settings
-    if layout := as_overrides({key: chosen[key] for key in LAYOUT_KEYS if chosen.get(key)}):
+    if layout := as_overrides({key: chosen[key] for key in _acting(plan) if chosen.get(key)}):
         log.info("The layout is %s.", layout)
     if added := [text for key, text in SAVINGS.items() if chosen.get(key)]:
         log.info("To fit in %s, %s.", format_gib(choice.memory.limit), ", and ".join(added))
     return Settled(choice.recipe, chosen, max(0, choice.memory.limit - choice.memory.peak))
+
+
+def _acting(plan: Plan) -> list[str]:
+    """A run from before `auto` has a value for every key, whether or not it acts."""
+    recipe = plan.recipe
+    acts = {"parallel": recipe.parallel.processes > 1, "engine": recipe.engine.starts_servers}
+    return [key for key in LAYOUT_KEYS if acts[key.partition(".")[0]] or "offload" in key]
 
 
 def _kept(planner: MemoryPlanner, earlier: Mapping[str, Any]) -> Choice | None:

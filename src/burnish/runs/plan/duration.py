@@ -130,9 +130,8 @@ class Duration:
         planner, servers = self.planner, self.planner.servers
         moved = 2 * self.memory.parts.get("offloaded", 0)
         moved += 2 * servers.weights if servers and servers.spec.sleeps else 0
-        if (
-            planner.parallel.cpu_offload
-        ):  # Of 16 bytes, a weight's 4 come twice and its gradient goes.
+        if planner.parallel.cpu_offload:
+            # Of 16 bytes, a weight's 4 come twice and its gradient goes.
             moved += self._passes.micro_batches * planner.state_on_host * 3 // 4
         elif planner.parallel.adam_offload:
             moved += self._passes.updates * planner.state_on_host // 2

@@ -28,7 +28,6 @@ from burnish.trainer.sizes import (
     USABLE_MEMORY,
     MemoryPlan,
     asked_in,
-    first_that_fits,
     halving,
     size_choices,
     workload,
@@ -57,6 +56,7 @@ class MemoryPlanner:
     @classmethod
     def of(cls, plan: Plan) -> Self:
         algorithm, recipe = plan.algorithm, plan.recipe
+        critics = algorithm.trained_models
         scorers = (plan.rewards, *(task.generator.rewards for task in plan.tasks))
         frozen = {name: [model] for name, model in algorithm.frozen_models.items()}
         frozen["rewards"] = [model for scorer in scorers for model in scorer.models]
@@ -67,8 +67,8 @@ class MemoryPlanner:
             model=plan.model,
             machine=Machine.of(plan),
             steps=Steps.of(plan),
-            policy=estimate_for(plan.model, plan),
-            others={name: estimate_for(m, plan) for name, m in algorithm.trained_models.items()},
+            policy=_estimate_trained(plan.model, plan),
+            others={name: _estimate_trained(m, plan) for name, m in critics.items()},
             frozen={name: [*map(_estimate_frozen, models)] for name, models in frozen.items()},
             asked=asked_in(recipe.train) | slots,
         ).with_settings({})
@@ -132,10 +132,6 @@ class MemoryPlanner:
         spare = plan.target.gpus - self.parallel.processes if plan.target else 0
         responses = responses_at_a_time(recipe, self.steps)
         return Servers(spec, self.policy, self.machine.device_bytes, responses, spare)
-
-    def choose(self) -> MemoryPlan:
-        """Return the first choice that fits, or else the smallest."""
-        return first_that_fits(self.choices())
 
     def choices(self) -> Iterator[MemoryPlan]:
         """Yield the sizes that are allowed, from the least recomputation to the most."""
@@ -255,7 +251,7 @@ class MemoryPlanner:
             host=host,
             engine=engine,
             serving_peak=beside,
-            engine_shortage=servers.shortage(share),
+            engine_shortage=servers.shortage(slots, share),
         )
 
     def _between_steps(self, parts: Mapping[str, int], work: Workload) -> int:
@@ -272,7 +268,7 @@ class MemoryPlanner:
         return held
 
 
-def estimate_for(model: ModelSpec, plan: Plan) -> MemoryEstimate:
+def _estimate_trained(model: ModelSpec, plan: Plan) -> MemoryEstimate:
     recipe, images = plan.recipe, plan.data["train"].image_fraction
     return estimate_memory(
         model, plan.hardware, recipe.optimizer, recipe.parallel.resolved(), plan.per_node, images

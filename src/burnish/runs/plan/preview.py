@@ -19,7 +19,8 @@ from burnish.runs.plan.memory import MemoryPlanner
 from burnish.runs.plan.plan import Plan, open_plan
 from burnish.runs.plan.report import PlanReport
 from burnish.runs.plan.search import Choice, choose_layout
-from burnish.runs.plan.suggestions import slowness_warnings, suggestions
+from burnish.runs.plan.speedups import speed_warnings
+from burnish.runs.plan.suggestions import suggestions
 from burnish.runs.plan.target import Target
 from burnish.runs.plan.warnings import (
     data_warnings,
@@ -49,7 +50,7 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     if episode and samples:
         shown.insert(0, {"episode": list(episode.trajectory.sequences)})
     warnings = [*data_warnings(plan), *settings_warnings(plan)]
-    warnings += [*layout_warnings(choice.planner), *slowness_warnings(planner, choice)]
+    warnings += [*layout_warnings(choice.planner), *speed_warnings(planner, choice)]
     warnings += disk_warnings(plan, disk)
     deterministic = plan.recipe.train.deterministic
     return PlanReport(
@@ -87,11 +88,13 @@ def _needed_there(planner: MemoryPlanner, choice: Choice) -> dict[str, Any]:
     """A run knows neither how many GPUs a target has nor its network's speed."""
     processes, machine = choice.recipe.parallel.processes, planner.machine
     needed: dict[str, Any] = {"parallel.processes": processes} if processes > 1 else {}
-    if machine.rates.network == network_rate():
+    if (planner.recipe.train.max_memory or 0) > machine.limit:  # A run would go by the recipe's.
+        needed["train.max_memory"] = f"{machine.limit / 2**30:g}GiB"
+    if machine.rates.network == network_rate() and planner.recipe.engine.devices != "auto":
         return needed
     usual = replace(machine, rates=machine.rates._replace(network=network_rate()))
-    is_same = choose_layout(replace(planner, machine=usual)).settings == choice.settings
-    return needed if is_same else needed | choice.settings
+    there = replace(planner, machine=usual).with_settings({"parallel.processes": processes})
+    return needed if choose_layout(there).settings == choice.settings else needed | choice.settings
 
 
 def _trials(plan: Plan, row: Any) -> list[str]:

@@ -94,7 +94,11 @@ class PlanReport:
         processes = self.recipe["parallel"]["processes"]
         if self.fits:
             peak, limit = format_gib(self.peak_bytes), format_gib(self.limit_bytes)
-            yield f"It fits, in about {peak} of {limit}{' for each process' * (processes > 1)}."
+            # A target's CPU memory is taken to be enough, so a large need must not go unseen.
+            host = sum(size for name, size in self.host_memory.items() if name != "checkpoint")
+            beside = f", and {format_gib(host)} of a node's CPU memory" * (host > self.limit_bytes)
+            each = " for each process" * (processes > 1)
+            yield f"It fits, in about {peak} of {limit}{each}{beside}."
         else:
             yield "It does not fit. " + "\n  ".join(self.advice)
         if self.seconds is None or self.step_seconds is None:
@@ -153,6 +157,8 @@ class PlanReport:
     def _memory(self) -> Iterator[str]:
         yield from _sizes({name: size for name, size in self.memory.items() if name != "host"})
         yield f"{'peak':<14}{format_gib(self.peak_bytes):>11} of {format_gib(self.limit_bytes)}"
+        if self.memory.get("engine_asleep"):
+            yield "The engine and a training pass take turns, so the peak is less than the sum."
         if self.engine_memory:
             yield "On each GPU of a server:"
             yield from _sizes(self.engine_memory, "  ")

@@ -17,7 +17,7 @@ from burnish.runs.plan.servers import placements
 from burnish.runs.plan.target import USUAL_GPUS
 from burnish.trainer.config import MAX_SLOTS
 from burnish.trainer.layouts import divisors, layout_choices
-from burnish.trainer.parallel.checks import check_experts
+from burnish.trainer.parallel.checks import why_experts_stay_whole
 from burnish.trainer.sizes import SAVINGS, MemoryPlan, smallest
 from burnish.utils.errors import InputError
 
@@ -69,14 +69,20 @@ def choose_layout(planner: MemoryPlanner) -> Choice:
         if choices and _is_unconstrained(found[-1]):
             break
     if not found:
-        if (parallel := planner.parallel).expert != 1:
-            shards = parallel.expert_shards(planner.per_node)
-            check_experts(meta_model(planner.model), int(parallel.expert), shards)
-        raise InputError(
-            "parallel: no layout suits all of the settings that are given. Set parallel.shard, "
-            "and the error will name the one at fault."
-        )
+        raise InputError(_why_no_layout(planner))
     return _best(found, _WORTHWHILE)
+
+
+def _why_no_layout(planner: MemoryPlanner) -> str:
+    if (size := int(planner.parallel.expert)) > 1:
+        shards = planner.parallel.expert_shards(planner.per_node)
+        for name, model in {"": planner.model, **planner.plan.algorithm.trained_models}.items():
+            if reason := why_experts_stay_whole(meta_model(model), size, shards):
+                return f"parallel.expert: {f'for the {name}, ' * bool(name)}{reason}."
+    return (
+        "parallel: no layout suits all of the settings that are given. Set parallel.shard, and "
+        "the error will name the one at fault."
+    )
 
 
 def _best(choices: Sequence[Choice], margin: float) -> Choice:
@@ -114,6 +120,7 @@ def _layouts(planner: MemoryPlanner) -> Iterator[MemoryPlanner]:
             sized.recipe.optimizer,
             sized.per_node,
             policy.sharding.whole_frozen,
+            planner.plan.algorithm.trained_models.values(),
         )
         for layout, shards, parts in product(layouts, frozen, _offloads(sized)):
             settings = {"frozen_shards": shards, "offload_while_sampling": parts}

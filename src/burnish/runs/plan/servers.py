@@ -18,6 +18,8 @@ from burnish.sampling.remote.launch import FRACTION_ALONE, FRACTION_BESIDE_TRAIN
 # None of these was measured. A server's context, CUDA graphs and NCCL buffers outlast its sleep.
 SERVER_RUNTIME_BYTES, _SENDER_BYTES = 2 * 2**30, 2**30
 _PREFILL_TOKENS = 8192  # A server keeps room to read this many at a time.
+_SAVING_FLAGS = ("quant", "offload", "batched", "kv-cache")  # Parts of the flags' names.
+_QUANTIZED_BLOCK, _INNER_WIDTHS = 128, ("intermediate_size", "moe_intermediate_size")
 
 
 def placements(
@@ -41,12 +43,19 @@ def placements(
 
 
 def tensor_parallel_sizes(model: ModelSpec) -> list[int]:
-    """Powers of two divide the other widths too. Key heads are either split or repeated."""
+    """Return the powers of two that divide the widths. Key heads are split or repeated."""
     config = model.config.get_text_config()
+    # A server loads an adapter's base as it is stored, and cannot cut its blocks.
+    stored = model.stored_format if model.settings.lora else None
+    if stored and stored.startswith("bitsandbytes"):
+        return [1]
+    block = _QUANTIZED_BLOCK if stored in ("fp8", "int4", "torchao") else 1
+    widths = [w for name in _INNER_WIDTHS if isinstance(w := getattr(config, name, None), int)]
     heads = getattr(config, "num_attention_heads", None) or 1
     keys = getattr(config, "num_key_value_heads", None) or heads
-    sizes = (1 << n for n in range(USUAL_GPUS.bit_length()))
-    return [n for n in sizes if heads % n == 0 and 0 in (keys % n, n % keys)]
+    sizes = (1 << n for n in range(1, USUAL_GPUS.bit_length()))
+    sizes = (n for n in sizes if heads % n == 0 and 0 in (keys % n, n % keys))
+    return [1, *(n for n in sizes if not any(width % (n * block) for width in widths))]
 
 
 @dataclass(frozen=True)
@@ -104,15 +113,19 @@ class Servers:
 
     def parts(self, slots: int, share: float) -> dict[str, int]:
         """A server fills its share with the cache."""
-        cache = max(0, int(share * self.device_bytes) - self._fixed_bytes(slots))
-        working = self._fixed_bytes(slots) - self.weights - SERVER_RUNTIME_BYTES
-        fixed = {"runtime": SERVER_RUNTIME_BYTES, "weights": self.weights, "activations": working}
-        return {**fixed, "cache": cache}
+        return {
+            "runtime": SERVER_RUNTIME_BYTES,
+            "weights": self.weights,
+            "activations": self._activation_bytes(slots),
+            "cache": max(0, int(share * self.device_bytes) - self._fixed_bytes(slots)),
+        }
 
-    def shortage(self, share: float) -> int:
-        """Return the bytes that a server certainly needs, if its share is less."""
+    def shortage(self, slots: int, share: float) -> int:
+        """Return the bytes without which a server does not start, if its share is less."""
         config, needed = self.spec.config, self.weights + self.cache_bytes(self.spec.context, 1)
-        may_be_smaller = any("quant" in word or "offload" in word for word in config.args)
+        if config.name == "vllm":  # SGLang's share is only for its weights and its cache.
+            needed += self._activation_bytes(slots)
+        may_be_smaller = any(part in word for word in config.args for part in _SAVING_FLAGS)
         is_short = config.starts_servers and needed > share * self.device_bytes
         return needed if is_short and not may_be_smaller else 0
 
@@ -133,7 +146,10 @@ class Servers:
         return _SENDER_BYTES * (self.spec.sync == "nccl")
 
     def _fixed_bytes(self, slots: int) -> int:
+        return SERVER_RUNTIME_BYTES + self.weights + self._activation_bytes(slots)
+
+    def _activation_bytes(self, slots: int) -> int:
         shape, itemsize = self.model.shape, self.model.hardware.dtype.itemsize
         layer = (4 + shape.experts_per_token) * shape.width + 3 * shape.inner // self.size
         logits = 2 * 4 * slots * shape.head
-        return SERVER_RUNTIME_BYTES + self.weights + _PREFILL_TOKENS * layer * itemsize + logits
+        return _PREFILL_TOKENS * layer * itemsize + logits

@@ -106,6 +106,13 @@ def layout_warnings(planner: MemoryPlanner) -> Iterator[str]:
             "parallel.frozen_shards acts only on reward models and local teachers, so it has no "
             "effect here."
         )
+    if planner.on_gpus and (limit := planner.machine.limit) > (
+        size := planner.machine.device_bytes
+    ):
+        yield (
+            f"train.max_memory: the run is laid out for {format_gib(limit)}, but the GPU has "
+            f"{format_gib(size)}. If it runs out of memory, remove the setting."
+        )
     if not (servers and planner.on_gpus):
         return
     if engine.starts_servers and (idle := parallel.processes - planner.per_node):
