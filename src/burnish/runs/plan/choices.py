@@ -35,8 +35,6 @@ class Settled(NamedTuple):
     """The plan's recipe with the choices filled in."""
     choices: dict[str, Any]
     """The settings that were `auto`, by their keys."""
-    headroom: int
-    """The bytes of its device that a process is predicted to leave free."""
 
 
 def settle(plan: Plan, earlier: Mapping[str, Any]) -> Settled:
@@ -51,7 +49,7 @@ def settle(plan: Plan, earlier: Mapping[str, Any]) -> Settled:
         log.info("The layout is %s.", layout)
     if added := [text for key, text in SAVINGS.items() if chosen.get(key)]:
         log.info("To fit in %s, %s.", format_gib(choice.memory.limit), ", and ".join(added))
-    return Settled(choice.recipe, chosen, max(0, choice.memory.limit - choice.memory.peak))
+    return Settled(choice.recipe, chosen)
 
 
 def _acting(plan: Plan) -> list[str]:

@@ -3,7 +3,6 @@
 import math
 
 from burnish.runs.plan.memory import MemoryPlanner
-from burnish.trainer.sizes import MemoryPlan
 
 
 def disk_bytes(planner: MemoryPlanner) -> int:
@@ -19,12 +18,9 @@ def disk_bytes(planner: MemoryPlanner) -> int:
     return kept * _checkpoint_bytes(planner) + models * planner.policy.saved_model
 
 
-def staged_bytes(planner: MemoryPlanner, memory: MemoryPlan) -> int:
+def staged_bytes(planner: MemoryPlanner) -> int:
     """Return a node's part of a checkpoint. It waits in CPU memory, as far as there is room."""
-    each = _checkpoint_bytes(planner) // planner.parallel.processes
-    if planner.plan.hardware.device.type == "cpu":  # There it takes at most half of what is spare.
-        each = min(each, max(0, memory.limit - memory.peak) // 2)
-    return each * planner.per_node
+    return _checkpoint_bytes(planner) * planner.per_node // planner.parallel.processes
 
 
 def _checkpoint_bytes(planner: MemoryPlanner) -> int:

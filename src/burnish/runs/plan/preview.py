@@ -52,6 +52,7 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
     warnings = [*data_warnings(plan), *settings_warnings(plan)]
     warnings += [*layout_warnings(choice.planner), *speed_warnings(planner, choice)]
     warnings += disk_warnings(plan, disk)
+    staged = {"checkpoint": staged_bytes(choice.planner)} if planner.on_gpus else {}
     deterministic = plan.recipe.train.deterministic
     return PlanReport(
         overview=redact(overview(plan, choice.recipe.parallel.processes)),
@@ -80,7 +81,7 @@ def _report(plan: Plan, samples: int, load_weights: bool) -> PlanReport:
         choices=choice.settings,
         needed_settings=_needed_there(planner, choice) if plan.target else {},
         engine_memory=memory.engine,
-        host_memory=memory.host | {"checkpoint": staged_bytes(choice.planner, memory)},
+        host_memory=memory.host | staged,
     )
 
 
