@@ -24,6 +24,7 @@ CASES = {
     # In these, ranks hear of the failure through others, in groups that the failed rank is not in.
     "hybrid": (4, {"shard": "hybrid", "group": 2, "sequence": 2}, *MIXTURE),
     "replicated-experts": (4, {"shard": "none", "expert": 2}, *MIXTURE),
+    "sharded-experts": (4, {"shard": "optimizer", "expert": 2}, *MIXTURE),
 }
 
 

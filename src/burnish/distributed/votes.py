@@ -66,10 +66,15 @@ def sharing_out_of_memory(groups: Iterable[dist.ProcessGroup]) -> Iterator[None]
 
 
 def _failed_rank(groups: list[dist.ProcessGroup], known: int) -> int:
-    """Vote in all groups at once, since it is not known in which of them the others wait."""
-    ballots = [torch.tensor(known, dtype=torch.int32, device="cpu") for _ in groups]
-    pairs = zip(ballots, groups, strict=True)
-    for work in [dist.all_reduce(b, dist.ReduceOp.MAX, g, async_op=True) for b, g in pairs]:
-        assert work is not None
+    """Vote in all groups at once, since it is not known in which of them the others wait.
+
+    An all-to-all takes one hop, where gloo's all-reduce goes twice around a ring of the ranks.
+    """
+    pending = []
+    for group in groups:
+        sent, received = torch.full((2, group.size()), known, dtype=torch.int32, device="cpu")
+        pending.append((received, dist.all_to_all_single(received, sent, None, None, group, True)))
+    for received, work in pending:
         work.wait()
-    return max([known, *map(int, ballots)])
+        known = max(known, *received.tolist())
+    return known

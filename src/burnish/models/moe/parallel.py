@@ -5,7 +5,7 @@ comes back. No sum is made with atomic adds, so results repeat.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -49,9 +49,9 @@ class ExpertGroup:
         choices = (topk_ids // self.count == ranks[:, None, None]).sum(2)  # [ranks, tokens]
         sent, received, pairs = self._count(choices)
         tokens = (choices == 0).flatten().argsort(stable=True)[: sum(sent)] % len(hidden)
-        outgoing = _Copy.apply(hidden, tokens), _Copy.apply(topk_weights, tokens)
-        rows, weights = _Exchange.apply(self.group, sent, received, *outgoing)
-        ids = _all_to_all(topk_ids[tokens].int(), self.group, sent, received)
+        floats = _Copy.apply(hidden, tokens), _Copy.apply(topk_weights, tokens)
+        route = self.group, sent, received
+        rows, weights, ids = _Exchange.apply(*route, *floats, topk_ids[tokens].int())
         outputs = self._run_tiles(run, rows, ids.long() - self.held.start, weights, pairs)
         (returned,) = _Exchange.apply(self.group, received, sent, outputs)
         return _Sum.apply(returned, tokens, len(hidden))
@@ -62,7 +62,7 @@ class ExpertGroup:
         Without tiles, this is the layer's only wait for the device.
         """
         ours, each = torch.stack([choices.count_nonzero(1), choices.sum(1)], 1), [1] * self.size
-        theirs = _all_to_all(ours, self.group, each, each)
+        (theirs,) = _all_to_all([ours], self.group, each, each)
         sent, _, received, pairs = torch.cat([ours, theirs], 1).T.tolist()
         return sent, received, sum(pairs)
 
@@ -99,28 +99,34 @@ def expert_group(module: nn.Module) -> ExpertGroup | None:
 
 
 def _all_to_all(
-    rows: Tensor, group: dist.ProcessGroup, sent: list[int], received: list[int]
-) -> Tensor:
-    """Send each rank so many of the rows, in order, and return those that the ranks send here."""
-    incoming, rows = rows.new_empty(sum(received), *rows.shape[1:]), rows.contiguous()
+    tensors: Sequence[Tensor], group: dist.ProcessGroup, sent: list[int], received: list[int]
+) -> list[Tensor]:
+    """Send each rank so many of each tensor's rows, in order, and return those that come here."""
+    outgoing = [rows.contiguous() for rows in tensors]
+    incoming = [rows.new_empty(sum(received), *rows.shape[1:]) for rows in tensors]
     vote(group)
-    dist.all_to_all_single(incoming, rows, received, sent, group)
+    for buffer, rows in zip(incoming, outgoing, strict=True):
+        dist.all_to_all_single(buffer, rows, received, sent, group)
     return incoming
 
 
 class _Exchange(torch.autograd.Function):
-    """An all-to-all of several tensors. As one node, it has one order in every backward pass."""
+    """An all-to-all of several tensors, with any of integers last.
+
+    As one node, it has one order in every backward pass.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, group: dist.ProcessGroup, sent: list[int], received: list[int], *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.route = group, received, sent
-        return tuple(_all_to_all(tensor, group, sent, received) for tensor in tensors)
+        ctx.route, ctx.floats = (group, received, sent), sum(map(torch.is_floating_point, tensors))
+        return tuple(_all_to_all(tensors, group, sent, received))
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, None, *(_all_to_all(d_output, *ctx.route) for d_output in d_outputs)
+        d_floats = _all_to_all(d_outputs[: ctx.floats], *ctx.route)
+        return None, None, None, *d_floats, *[None] * (len(d_outputs) - ctx.floats)
 
 
 class _Copy(torch.autograd.Function):
