@@ -1,6 +1,7 @@
 """Prompts are kept on disk, and come back as they were read."""
 
 import json
+import tempfile
 import tracemalloc
 from dataclasses import dataclass
 from datetime import date
@@ -63,6 +64,19 @@ def test_a_row_in_use_is_one_object_and_one_that_cannot_be_pickled_is_kept():
         rows.append(row)
     assert [rows[2], rows[1], rows[0]] == given[::-1]
     assert rows[0] is rows[0] is not given[0]
+
+
+def test_a_cache_that_cannot_be_written_is_passed_over(tmp_path, monkeypatch):
+    def refusing(*arguments, dir, **options):
+        if str(dir).startswith(str(tmp_path / "cache")):
+            raise OSError(30, "Read-only file system")
+        return real(*arguments, dir=dir, **options)
+
+    real = tempfile.TemporaryFile
+    for module in (tempfile, row_file):
+        monkeypatch.setattr(module, "TemporaryFile", refusing)
+    (rows := row_file.RowFile()).append(Row("text"))
+    assert rows[0] == Row("text")
 
 
 def test_a_full_disk_is_explained(monkeypatch):

@@ -5,7 +5,7 @@ import threading
 import weakref
 from array import array
 from contextlib import suppress
-from tempfile import SpooledTemporaryFile, gettempdir
+from tempfile import SpooledTemporaryFile, TemporaryFile, gettempdir
 from typing import Any, Generic, TypeVar
 
 from burnish.utils.cache import data_cache_root, private_folder
@@ -24,9 +24,7 @@ class RowFile(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self._folder = gettempdir()  # It is the second choice, since it is often in memory.
-        with suppress(OSError):
-            self._folder = str(private_folder(data_cache_root() / "rows"))
+        self._folder = _writable_folder()
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY, dir=self._folder)  # noqa: SIM115
         weakref.finalize(self, _close, self._file)
         self._starts, self._lock = array("q", [0]), threading.Lock()
@@ -55,6 +53,14 @@ class RowFile(Generic[T]):
                 content = self._file.read(self._starts[index + 1] - start)
                 row = self._in_use[index] = pickle.loads(content)
             return row
+
+
+def _writable_folder() -> str:
+    with suppress(OSError):
+        folder = private_folder(data_cache_root() / "rows")
+        TemporaryFile(dir=folder).close()
+        return str(folder)
+    return gettempdir()  # It is the second choice, since it is often in memory.
 
 
 def _close(file: Any) -> None:
