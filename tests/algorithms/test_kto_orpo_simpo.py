@@ -154,7 +154,8 @@ def test_it_learns_resumes_bit_for_bit_and_is_reported(offline, monkeypatch, nam
 @pytest.mark.slow
 def test_two_processes_train_as_one_does(offline):
     settings = ["data.eval_ratio=0.2", "optimizer.eps=1e-3"]
-    train_all([burnish.load_recipe(offline(n), [*settings, f"output={n}2"]) for n in NAMES], 2)
+    sharded = [*settings, "parallel.shard=full"]
+    train_all([burnish.load_recipe(offline(n), [*sharded, f"output={n}2"]) for n in NAMES], 2)
     for name in NAMES:
         alone = burnish.train(offline(name), [*settings, f"output={name}"]).metrics[-1]
         for key in ("loss", "grad_norm", "eval_loss"):

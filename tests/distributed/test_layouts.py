@@ -11,6 +11,7 @@ import transformers
 
 import burnish
 from burnish.models.moe import parallel
+from burnish.trainer.parallel.sampling_copy import policy_for_sampling
 from tests.helpers import gpu_ranks, layouts, reference, tiny
 from tests.helpers.parallel_cases import ZERO, assert_like_one_process, case_folder, recipe_of
 from tests.helpers.ranks import train_all
@@ -179,17 +180,16 @@ def test_a_token_goes_to_a_rank_once(monkeypatch):
     ids, weights = torch.tensor([[0, 1], [1, 2], [3, 2]]), torch.rand(3, 2)
     counts = []
 
-    def exchange(rows, group, sent, received):
+    def exchange(tensors, group, sent, received):
         counts.append(sent)
-        own = rows[: sent[0]]
-        return torch.cat([own, own])[: sum(received)]
+        return [torch.cat([rows[: sent[0]]] * 2)[: sum(received)] for rows in tensors]
 
     monkeypatch.setattr(parallel, "_all_to_all", exchange)
     group = parallel.ExpertGroup(None, rank=0, size=2, count=2)
     found = group.forward(
         lambda rows, ids: rows * (1 + ids[:, None]), torch.ones(3, 1), ids, weights
     )
-    assert counts[1:] == [[2, 2]] * 4
+    assert counts[1:] == [[2, 2]] * 2
     assert found[0].item() == pytest.approx((weights[0, 0] + 2 * weights[0, 1]).item())
 
 
@@ -229,6 +229,15 @@ def test_frozen_weights_are_held_once(two_ranks, name, alone, copies):
     assert once["trained"] <= seen["trained"] <= copies * once["trained"]
     if alone == "none":
         assert once["frozen"] == sum(weight.nbytes for weight in tiny.plain("llama").parameters())
+
+
+def test_weights_that_the_sampler_reads_are_never_offloaded(folder):
+    """With one process on each node, `hybrid` may offload weights, but shards none."""
+    trainer = burnish.Trainer("llama", parallel={"offload_while_sampling": "weights"}, device="cpu")
+    trainer.worker.offload()
+    policy = policy_for_sampling(trainer.worker)
+    trainer.worker.offload()
+    assert all(weight.untyped_storage().nbytes() for weight in policy.parameters())
 
 
 def test_the_local_engine_is_refused_for_split_frozen_experts(two_ranks):

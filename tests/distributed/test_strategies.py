@@ -40,6 +40,7 @@ AS_ON_A_GPU = [
 RIDES = {
     "fsdp": ("fp32", {"shard": "full"}),
     "optimizer": ("bf16", {"shard": "optimizer"}),
+    "optimizer-fp16": ("fp16", {"shard": "optimizer"}),
     **{
         f"zero{stage}-{precision}": (precision, {"strategy": "deepspeed", "stage": stage})
         for stage in (1, 2, 3)

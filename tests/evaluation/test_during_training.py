@@ -88,7 +88,7 @@ def test_two_processes_give_the_responses_of_one(offline, recipe):
     cases = {"sft": offline(), "grpo": recipe}
     for name, own in cases.items():
         burnish.train(own, [TASKS, "train.steps=1", f"output=one-{name}"])
-    together = [TASKS, "train.steps=1", "parallel.processes=2"]
+    together = [TASKS, "train.steps=1", "parallel={processes: 2, shard: full}"]
     recipes = [burnish.load_recipe(r, [*together, f"output=two-{n}"]) for n, r in cases.items()]
     train_all(recipes, 2, forked=True)
     for name in cases:

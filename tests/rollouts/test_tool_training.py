@@ -273,7 +273,7 @@ def assert_alike_elsewhere(recipe, model, *settings):
     with StandInEngine("vllm", model) as server:
         server.context = 4096
         burnish.train(recipe, [*settings, *on(server), "method.importance=none", "output=served"])
-    burnish.train(recipe, [*settings, "parallel.processes=2", "output=two"])
+    burnish.train(recipe, [*settings, "parallel={processes: 2, shard: full}", "output=two"])
     for output in ("served", "two"):
         metrics = assert_same_training(output, "local")
         assert all(m["sampler_gap"] < 1e-4 and not m["environment_failures"] for m in metrics)

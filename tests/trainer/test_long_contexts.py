@@ -164,7 +164,7 @@ def test_inputs_leave_the_device_and_return_a_layer_ahead(tmp_path, monkeypatch)
 
 def compare_sharded(folder, cluster):
     """Only a GPU may ask for offloading, so it is put into the settled config."""
-    plain = Trainer(folder, precision="fp32", micro_batch_tokens=40)
+    plain = Trainer(folder, parallel={"shard": "full"}, precision="fp32", micro_batch_tokens=40)
     config = replace(plain.config, gradient_checkpointing=True, offload_activations=True, **TILED)
     saving = Trainer.from_config(config, cluster)
     for _ in range(2):

@@ -124,7 +124,7 @@ class Cluster:
         self._leave()
 
     def _leave(self) -> None:
-        """Make sure that no rank was lost. torchrun then signals the rest, as a user would."""
+        """Fail if a rank was lost, since torchrun's signal to the rest looks like a user's."""
         with self._aborting_on_error():
             dist.barrier(self._ends)
 

@@ -143,9 +143,8 @@ def _check_restart(place: RankInfo, ending: RankFailure) -> None:
     """The user's torchrun restarts after any failure, but an error would only come again."""
     global _loss
     if isinstance(ending, RankLost):
-        _loss = str(
-            ending
-        )  # Another rank may be looking at the attempt that rank 0 has just begun.
+        # Only rank 0 reads it. Another rank may have seen the attempt that rank 0 has just begun.
+        _loss = str(ending)
     elif place.rank:
         raise SystemExit(0)
     else:

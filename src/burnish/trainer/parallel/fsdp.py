@@ -67,7 +67,8 @@ class FsdpWorker(DdpWorker):
 
     @property
     def _survives_failed_pass(self) -> bool:
-        return hasattr(FSDPModule, "reset_iter_state")
+        """FSDP can forget half a pass from torch 2.13 on."""
+        return not isinstance(self.policy, FSDPModule) or hasattr(self.policy, "reset_iter_state")
 
     def _add_gradient(self, call: LossCall, scale: float) -> ForwardBackwardResult:
         self._passes_left = len(self._rounds(call.episodes))

@@ -30,10 +30,7 @@ from burnish.models.moe.parallel import ExpertGroup
 from burnish.trainer.parallel.checks import check_experts
 from burnish.trainer.parallel.dims import DUMMY_EPISODE, ParallelDims
 from burnish.trainer.parallel.fsdp_votes import add_votes
-from burnish.trainer.parallel.unsharded import (
-    frozen_weights,
-    load_unsharded,
-)
+from burnish.trainer.parallel.unsharded import frozen_weights, load_unsharded
 
 _REDUCED = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -86,7 +83,8 @@ def _whole_weights(policy: Policy, dims: ParallelDims, samples_locally: bool) ->
     whole = {*frozen_weights(policy)} if samples_locally else set()
     if not dims.shards_weights:
         whole = {*policy.parameters()}
-    if dims.experts is None:
+    # A critic has the policy's layout, but may be a dense model.
+    if dims.experts is None or not any(stacked_experts(policy.text_model)):
         return whole
     check_experts(policy.hf_model, dims.experts.shape[2], dims.experts.shape[1])
     for module, experts in stacked_experts(policy.text_model):

@@ -3,6 +3,7 @@
 Trained weights that are sharded are the exception, since their shards are the optimizer's.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,13 +16,18 @@ from burnish.trainer.parallel.ddp import DdpWorker
 from burnish.trainer.parallel.unsharded import modules_for_sampling
 
 
-@torch.no_grad()
 def policy_for_sampling(worker: DdpWorker) -> Policy:
     """Return a policy on the trainer's own unsharded weights, and on the others gathered."""
+    worker.onload_weights()
+    sharded = {name: p for name, p in worker.policy.named_parameters() if to_local(p) is not p}
+    policy = _gathered_copy(worker, sharded) if sharded else worker.policy
+    worker._offloader.keep([*policy.parameters(), *policy.buffers()])
+    return policy
+
+
+@torch.no_grad()
+def _gathered_copy(worker: DdpWorker, sharded: Mapping[str, Tensor]) -> Policy:
     policy = worker.policy
-    sharded = {name: p for name, p in policy.named_parameters() if to_local(p) is not p}
-    if not sharded:
-        return policy
     copy, read = modules_for_sampling(policy), worker.weight_reader()
     for name, parameter in sharded.items():
         whole = copy.get_parameter(name).data = read(name).clone()
@@ -29,7 +35,6 @@ def policy_for_sampling(worker: DdpWorker) -> Policy:
             _make_view(parameter, whole, worker.rank)
     policy.load_state_dict({}, strict=False)  # After this, FSDP looks its shards up again.
     prepare_policy(copy.to(worker.config.hardware.device), worker.config.longest)
-    worker._offloader.keep([*copy.parameters(), *copy.buffers()])
     return copy
 
 
