@@ -1,37 +1,29 @@
 """Sample from a model in training on vLLM or SGLang, which get its weights before each use."""
 
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
-from burnish.batch import Episode, TokenSequence
 from burnish.models.moe.routing import find_routers
 from burnish.models.shape import meta_model
 from burnish.sampling import Request, Response, SamplingParams, Session
 from burnish.sampling.remote import CLIENTS
 from burnish.sampling.remote.adapter_check import check_adapter
 from burnish.sampling.remote.checks import EngineSpec
-from burnish.sampling.remote.client import GenerateRequest, ImagePrompt, WeightSnapshot
+from burnish.sampling.remote.client import ImagePrompt, WeightSnapshot
 from burnish.sampling.remote.images import image_prompt
 from burnish.sampling.remote.launch import open_pool
 from burnish.sampling.remote.pool import ReplicaPool
+from burnish.sampling.remote.probe import Probe
 from burnish.sampling.remote.replica import EngineFailure, Replica
 from burnish.sampling.remote.session import RemoteSession
 from burnish.sampling.remote.transfer import Transfer
 from burnish.sampling.remote.weight_sync import ServedModel, WeightSync
-from burnish.utils.errors import InputError, NonFiniteError
+from burnish.utils.errors import InputError
 
 log = logging.getLogger(__name__)
-
-_PROBE_TEXT, _PROBE_TOKENS = "1 + 2 =", 16
-# In nats a token. Rounding stays well below it.
-_GAP_OF_ANOTHER_MODEL = 0.5
-_GAP_FROM_UNIFORM = 0.1
-_COLD = 0.01
 
 
 class RemoteEngine:
@@ -50,7 +42,7 @@ class RemoteEngine:
         self._route_checked = self._adapter_checked = self._lacked_routing = False
         routers = find_routers(meta_model(spec.model)) if spec.model.replays_routing else None
         self._routing = routers[1] if routers else None
-        self._probe = tuple(spec.model.tokenizer.encode(_PROBE_TEXT) or [0])
+        self._probe = Probe(spec, model)
 
     @property
     def keeps_copy(self) -> bool:
@@ -74,13 +66,13 @@ class RemoteEngine:
         send = self._send if self._route_checked else self._send_first
         pool, weights = send(version, copy, params)
         if not stored and (kind := replace(params, max_new_tokens=1)) not in self._checked:
-            self._check_logprobs_mode(pool, weights, params)
-            self._check_model(pool, weights, params)
+            self._probe.check_logprobs_mode(pool, weights, params)
+            self._probe.check_model(pool, weights, params)
             self._checked.add(kind)
             self._model.make_room(release_cache=False)  # The check brought its weights back.
         if weights.is_adapter and not self._adapter_checked:
             scratch = weights.folder.parent
-            self._adapter_checked = check_adapter(pool, weights, self._probe[0], scratch)
+            self._adapter_checked = check_adapter(pool, weights, self._probe.tokens[0], scratch)
         session = RemoteSession(pool, weights, self._with_images, self._with_checked_routing)
         yield session
         session.drain()  # The weights must not change under a request.
@@ -133,10 +125,10 @@ class RemoteEngine:
         engine = self.spec.config
         try:
             if not self.keeps_copy:
-                self._check_zeros(*self._send(version, None, params, zeros=True))
+                self._probe.check_zeros(*self._send(version, None, params, zeros=True))
             pool, weights = self._send(version, copy, params)
             if weights.is_streamed:
-                self._check_arrival(pool, weights)
+                self._probe.check_arrival(pool, weights)
         except EngineFailure as error:
             is_absent = engine.url and not self._pool
             if engine.sync != "auto" or self.sync == "disk" or is_absent:
@@ -183,69 +175,3 @@ class RemoteEngine:
             self._servers.callback(self._transfer.close)
             pool.resend = self._resend
         return pool
-
-    def _check_zeros(self, pool: ReplicaPool, zeros: WeightSnapshot) -> None:
-        """Zeros make all tokens alike. The real weights could be those that a server had anyway."""
-        request = GenerateRequest(self._probe[:1], seed=0, limit=1)
-        uniform = -math.log(self.spec.model.vocabulary)
-        for replica, response in zip(pool.replicas, _greedy(pool, zeros, request), strict=True):
-            if abs(response.logprobs[0] - uniform) > _GAP_FROM_UNIFORM:
-                raise EngineFailure.of(f"{replica.name} ignores weights that come by {self.sync}")
-
-    def _check_arrival(self, pool: ReplicaPool, weights: WeightSnapshot) -> None:
-        request = self._probe_request(_PROBE_TOKENS)
-        for replica, response in zip(pool.replicas, _greedy(pool, weights, request), strict=True):
-            if not self._agrees(request.prompt, response, 1.0):
-                cause = f"after a sync by {self.sync}, its log-probabilities are not the trainer's"
-                raise EngineFailure.of(f"{replica.name} computes another model: {cause}")
-
-    def _check_logprobs_mode(
-        self, pool: ReplicaPool, weights: WeightSnapshot, params: SamplingParams
-    ) -> None:
-        """A cold sample is all but certain, which shows only in tempered log-probabilities."""
-        mode_error = CLIENTS[self.spec.config.name].logprobs_mode_error
-        if not (mode_error(params, True) or mode_error(params, False)):
-            return
-        request = GenerateRequest(self._probe[:1], seed=0, limit=1)
-        greedy, cold = (
-            pool.sample_on_each(weights, request, SamplingParams(1, temperature=temperature))
-            for temperature in (0.0, _COLD)
-        )
-        for replica, plain, tempered in zip(pool.replicas, greedy, cold, strict=True):
-            if advice := mode_error(params, tempered.logprobs[0] > 0.9 * plain.logprobs[0]):
-                raise InputError(
-                    f"engine: with these sampling settings, {replica.name} reports other "
-                    f"log-probabilities than training needs. Start it {advice}."
-                )
-
-    def _check_model(
-        self, pool: ReplicaPool, weights: WeightSnapshot, params: SamplingParams
-    ) -> None:
-        """Compare log-probabilities, since labels cannot show that an adapter has another base."""
-        request = self._probe_request(min(_PROBE_TOKENS, params.max_new_tokens))
-        responses = pool.sample_on_each(weights, request, replace(params, stop_ids=frozenset()))
-        for replica, response in zip(pool.replicas, responses, strict=True):
-            if not self._agrees(request.prompt, response, params.scoring_temperature):
-                raise InputError(
-                    f"engine: {replica.name} computes another model than the one in training: "
-                    "their log-probabilities are far apart. Start it on "
-                    f"{self.spec.model.base.name}."
-                )
-
-    def _probe_request(self, limit: int) -> GenerateRequest:
-        limit = min(limit, self.spec.longest - 1)
-        return GenerateRequest(self._probe[: self.spec.longest - limit], seed=0, limit=limit)
-
-    def _agrees(self, prompt: Sequence[int], response: Response, temperature: float) -> bool:
-        if max(response.tokens) >= self.spec.model.vocabulary:
-            return False
-        episode = Episode.from_sequences([TokenSequence.of_response(prompt, response.tokens)])
-        pairs = zip(self._model.logprobs(episode, temperature), response.logprobs, strict=True)
-        return fmean(abs(a - b) for a, b in pairs) <= _GAP_OF_ANOTHER_MODEL
-
-
-def _greedy(pool: ReplicaPool, weights: WeightSnapshot, request: GenerateRequest) -> list[Response]:
-    try:
-        return pool.sample_on_each(weights, request, SamplingParams(request.limit, temperature=0))
-    except NonFiniteError as error:
-        raise EngineFailure.of(f"after a sync by {weights.route}, {error}") from None
