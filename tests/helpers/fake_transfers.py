@@ -172,7 +172,7 @@ class SglangReceiver(_Receiver):
 
     def _update(self, read, load_format=None, flush_cache=True, weight_version=None):
         assert self.tensors is not None and load_format == "flattened_bucket"
-        self._load_bucket(read)
+        self._load_bucket(lambda rank: _without_lone_halves(read(rank)))
         self.server.label = weight_version or self.server.label
         if flush_cache:
             self.server.cache.clear()
@@ -206,6 +206,16 @@ class _SglangUnpickler(pickle.Unpickler):
     def _rebuild(self, *arguments):
         assert arguments[6] == fake_cuda.uuid_of(self._gpu), "an index would be another GPU's"
         return fake_cuda.rebuild_cuda_tensor(*arguments)
+
+
+def _without_lone_halves(tensors):
+    """SGLang's GLM loads these two only if they come in one request, and says nothing otherwise."""
+    halves = "q_a_proj", "kv_a_proj_with_mqa"
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if all(name.replace(*swap) in tensors for swap in (halves, halves[::-1]))
+    }
 
 
 def _sizes(dtypes, shapes):

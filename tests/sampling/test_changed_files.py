@@ -51,6 +51,19 @@ def test_buckets_hold_every_tensor_aligned_and_without_gaps(layout):
             assert torch.equal(part.view(tensor.dtype), tensor.flatten())
 
 
+@pytest.mark.parametrize("users", [None, "max_split_size_mb:64"])
+def test_a_bucket_on_a_gpu_is_outside_expandable_segments(users, monkeypatch):
+    """It does not ask torch for the settings, since older versions cannot tell."""
+    calls = []
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", users or "")
+    monkeypatch.delattr(torch._C, "_accelerator_getAllocatorSettings", raising=False)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", calls.append)
+    monkeypatch.setattr(torch, "empty", lambda size, **_: calls.append(size))
+    buckets._allocate(8, torch.device("cuda"))
+    assert calls == ["expandable_segments:False", 8, users or "expandable_segments:True"]
+
+
 @settings(max_examples=30, deadline=None)
 @given(LAYOUTS, st.lists(st.sets(st.integers(0, 9)), max_size=4))
 def test_each_folder_is_whole_and_a_repeated_change_writes_only_itself(

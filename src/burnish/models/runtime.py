@@ -14,6 +14,7 @@ import torch
 import torch.utils.deterministic
 from transformers.utils import logging as transformers_logging
 
+_EXPANDABLE = "expandable_segments:True"
 # glibc's parameter numbers for mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 # Any call of it stops the thresholds from rising with use, so afterwards they get their ceilings.
@@ -93,8 +94,23 @@ def use_expandable_segments() -> None:
     Otherwise it keeps a segment for each new size of tensor, and soon reserves the whole card. The
     environment is left alone, since a child would inherit it and vLLM's sleep mode refuses this.
     """
-    if not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if not _users_allocator_settings():
+        torch._C._accelerator_setAllocatorSettings(_EXPANDABLE)
+
+
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """Undo `use_expandable_segments`, or the user's like setting, for a block."""
+    settings = _users_allocator_settings() or _EXPANDABLE  # Not every torch can be asked for them.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def _users_allocator_settings() -> str | None:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
 
 
 def release_memory() -> None:

@@ -1,6 +1,8 @@
 """Pack a stream of weights into buckets of bytes, and let other processes open them on a GPU."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,9 +10,13 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from burnish.models.runtime import fixed_segments
+
 BUCKET_BYTES = 2**28
 """A larger tensor has a bucket of its own size."""
 DEVICE_ARGUMENT = 6  # The place of the device's index among a `Handle`'s arguments.
+# SGLang joins these two of latent attention. For some models it drops one that comes alone.
+_PAIRED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa)\.")
 
 
 class Entry(NamedTuple):
@@ -47,16 +53,18 @@ def pack(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Bucket]:
     """Each bucket is new memory, since a server may still read the last after it has answered."""
     entries: list[Entry] = []
     data, end = torch.empty(0), 0
-    for name, tensor in tensors:
-        if entries and (end + tensor.nbytes > len(data) or end % tensor.itemsize):
+    for unit in _units(tensors):
+        size = sum(tensor.nbytes for tensor in unit.values())
+        if entries and (end + size > len(data) or any(end % t.itemsize for t in unit.values())):
             yield Bucket(entries, data[:end])
             entries = []
         if not entries:
             del data
-            data, end = _allocate(max(BUCKET_BYTES, tensor.nbytes), tensor.device), 0
-        entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), end, end + tensor.nbytes))
-        unpack(data, entries[-1]).copy_(tensor)
-        end += tensor.nbytes
+            data, end = _allocate(max(BUCKET_BYTES, size), next(iter(unit.values())).device), 0
+        for name, tensor in unit.items():
+            entries.append(Entry(name, tensor.dtype, tuple(tensor.shape), end, end + tensor.nbytes))
+            unpack(data, entries[-1]).copy_(tensor)
+            end += tensor.nbytes
     if entries:
         yield Bucket(entries, data[:end])
 
@@ -79,14 +87,19 @@ def free_shared() -> None:
         torch.cuda.ipc_collect()
 
 
+def _units(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Group the tensors that must be in one bucket. Most are alone."""
+    waiting: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in tensors:
+        if (pair := _PAIRED.sub(".", name)) == name or pair in waiting:
+            yield waiting.pop(pair, {}) | {name: tensor}
+        else:
+            waiting[pair] = {name: tensor}
+    yield from waiting.values()
+
+
 def _allocate(size: int, device: torch.device) -> Tensor:
-    """Avoid expandable segments. Opening one takes the right to trace us, which few have."""
+    """To open an expandable segment, a server would need the right to trace this process."""
     free_shared()
-    settings = torch._C._accelerator_getAllocatorSettings() if device.type == "cuda" else ""
-    if expands := "expandable_segments:True" in settings.replace(" ", ""):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    try:
+    with fixed_segments() if device.type == "cuda" else nullcontext():
         return torch.empty(size, dtype=torch.uint8, device=device)
-    finally:
-        if expands:
-            torch._C._accelerator_setAllocatorSettings(settings)
