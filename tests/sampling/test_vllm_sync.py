@@ -7,6 +7,7 @@ import itertools
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -14,7 +15,6 @@ import pytest
 
 import burnish
 from burnish.sampling.remote.logprobs import connect
-from burnish.sampling.remote.nccl import NcclSender
 from burnish.sampling.remote.pool import ReplicaPool
 from burnish.sampling.remote.process import ServerProcess
 from burnish.sampling.remote.replica import Replica, ReplicaLimits
@@ -100,12 +100,13 @@ def test_a_running_server_follows_the_trainer(recipe, url, model_folder, setting
 def test_a_server_recovers_from_a_broadcast_that_breaks_off(
     recipe, url, model_folder, route, monkeypatch, caplog
 ):
-    def dropping_the_third(sender, handle):
-        if next(sent) != 3:
-            send(sender, handle)
+    async def cutting_the_third_short(client, bucket, group, label):
+        if next(sent) == 3:  # The server then waits for more bytes than are sent.
+            bucket = replace(bucket, entries=bucket.entries * 2)
+        await receive(client, bucket, group, label)
 
-    send, sent = NcclSender.send, itertools.count(1)
-    monkeypatch.setattr(NcclSender, "send", dropping_the_third)
+    receive, sent = VllmClient.receive, itertools.count(1)
+    monkeypatch.setattr(VllmClient, "receive", cutting_the_third_short)
     settings = [*MOVING, "engine.name=vllm", f"engine.url={url}", "engine.timeout=5"]
     if route == "auto":
         assert_follows(train_with(recipe, by_position, *settings).metrics)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 import sys
 import threading
@@ -14,14 +15,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import burnish
 from benchmarks.gpu_report import weight_sync
 from benchmarks.gpu_report.markdown import render
 from burnish.config.engine import EngineConfig
+from burnish.sampling import Request, SamplingParams
+from burnish.sampling.remote import buckets
 from burnish.sampling.remote.checks import EngineSpec
 from burnish.utils.errors import ServiceUnavailable
-from tests.helpers import fake_cuda, tiny
+from tests.helpers import fake_cuda, tiny, vision
 from tests.helpers.engine_relay import RELAY, all_ended, eventually, started
 from tests.helpers.engine_runs import GENERATE, LORA, assert_same_training, on, shorten_responses
 from tests.helpers.fake_engines import Refusal, StandInEngine
@@ -36,6 +40,7 @@ pytestmark = [
 FROM_DISK = {"/collective_rpc", "/update_weights_from_disk", "/load_lora_adapter"}
 BUCKETS = {"/update_weights", "/update_weights_from_distributed", "/update_weights_from_tensor"}
 TWO_STEPS = "train.steps=2"
+REFUSED_ON_A_CPU = "burnish.sampling.remote.checks.expert_weights"
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +59,9 @@ def recipe(recipe, library, monkeypatch):
 def servers(recipe, model_folder):
     """Starts a stand-in for each list of GPUs."""
 
-    def start(kind, *placements, backend="nccl"):
-        found = [stack.enter_context(StandInEngine(kind, model_folder())) for _ in placements]
+    def start(kind, *placements, backend="nccl", folder=None):
+        folder = folder or model_folder()
+        found = [stack.enter_context(StandInEngine(kind, folder)) for _ in placements]
         for server, gpus in zip(found, placements, strict=True):
             server.gpus, server.backend = gpus, backend
         return found
@@ -72,6 +78,7 @@ def launched(recipe, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("burnish.sampling.remote.launch.memory_share", lambda *_: 0.4)
     monkeypatch.setattr("burnish.sampling.remote.launch._fraction_of_free_memory", lambda *_: 0.4)
+    monkeypatch.setattr(REFUSED_ON_A_CPU, lambda _: [])
 
     def settings(*servers):
         targets = [f"--to-gpu-{s.gpus[0]}, {s.server_port}" for s in servers]
@@ -123,7 +130,7 @@ def watching(server, seen):
 
 
 @pytest.mark.parametrize(
-    ("kind", "route"), [("vllm", "auto"), ("sglang", "auto"), ("sglang", "http")]
+    ("kind", "route"), [("vllm", "auto"), ("sglang", "nccl"), ("sglang", "http")]
 )
 def test_running_servers_train_as_the_local_engine_does(recipe, servers, kind, route):
     burnish.train(recipe, [TWO_STEPS, "output=local"])
@@ -136,7 +143,7 @@ def test_running_servers_train_as_the_local_engine_does(recipe, servers, kind, r
         # The one load from disk is of its own weights, as the run ends.
         assert sum(route in FROM_DISK for route in server.routes) == 1 and is_as_it_started(server)
         assert server.receiver.buckets > 3 * 3 and not getattr(server.receiver, "groups", None)
-        assert sum(route.startswith("/init_") for route in server.routes) == (route == "auto")
+        assert sum(route.startswith("/init_") for route in server.routes) == (route != "http")
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
@@ -153,6 +160,34 @@ def test_servers_that_sleep_on_the_trainers_gpus_read_its_memory(recipe, servers
         assert json.loads(options["--weight-transfer-config"]) == {"backend": "ipc"}
         assert variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] == "1"
         assert variables["VLLM_RPC_BASE_PATH"] == str(Path(options["--uds"]).parent)
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "family"),
+    [
+        ("vllm", "ipc", "qwen3_moe"),
+        ("vllm", "ipc", "idefics3"),
+        ("vllm", "ipc", "qwen3_5_moe"),
+        ("sglang", "http", "qwen3_moe"),
+        ("sglang", "ipc", "deepseek_v3"),
+    ],
+)
+def test_every_tensor_arrives_as_a_checkpoint_holds_it(
+    servers, launched, kind, route, family, monkeypatch
+):
+    """Experts are stacked in training and apart in files, and SGLang needs some tensors paired."""
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 12_000)  # Such a pair has 20,480 bytes.
+    folder = (tiny if family in tiny.MIXTURES | tiny.RECENT else vision).save_model("own", family)
+    (server,) = servers(kind, [0], backend="ipc", folder=folder)
+    launched(server)
+    received, take = {}, server.take
+    server.take = lambda tensors: (received.update(tensors), take(tensors))[1]
+    engine = {"name": kind, "command": "./server", "args": ["--to", server.server_port]}
+    with burnish.Trainer(folder, device="cpu", precision="fp32", max_length=24) as trainer:
+        trainer.sampler(engine | {"sync": route}).sample([[5, 6]], max_new_tokens=1)
+    stored = load_file("own/model.safetensors")
+    assert sorted(received) == sorted(stored)
+    assert all(torch.equal(received[name], tensor) for name, tensor in stored.items())
 
 
 def test_the_gpu_report_passes_a_route_and_fails_a_server_that_falls_behind(servers, launched):
@@ -192,6 +227,37 @@ def test_each_rank_shares_the_gathered_weights_on_its_own_gpu(recipe, servers, l
     assert server.receiver.sources == {f"gpu-{gpu}-rank-{rank}" for gpu, rank in ranks}
 
 
+def _without_ipc(data, gpu):
+    raise RuntimeError("CUDA error: operation not supported")
+
+
+def _lose_ipc_on_the_second_rank():
+    if os.environ["RANK"] == "1":
+        buckets.share = _without_ipc
+
+
+def _train_experts(recipe, settings, cluster):
+    cluster.run(_pretend_on_this_rank)
+    pytest.MonkeyPatch().setattr("burnish.sampling.remote.launch.memory_share", lambda *_: 0.4)
+    pytest.MonkeyPatch().setattr(REFUSED_ON_A_CPU, lambda _: [])
+    burnish.train(recipe, [*settings, "engine.sync=ipc", "output=ipc"])
+    cluster.run(_lose_ipc_on_the_second_rank)
+    with pytest.raises(ServiceUnavailable, match="rank 1 cannot share its GPU's memory"):
+        burnish.train(recipe, [*settings, "engine.sync=ipc", "output=unshared"])
+
+
+def test_split_experts_arrive_whole_and_all_ranks_hear_if_one_cannot_share(
+    recipe, servers, launched
+):
+    folder = tiny.save_model("experts", "qwen3_moe", num_local_experts=4)
+    model = [TWO_STEPS, f"model.name={folder}", "model.router_replay=false"]
+    burnish.train(recipe, [*model, "output=local"])
+    (server,) = servers("vllm", [0, 1], backend="ipc", folder=folder)
+    settings = [*model, "parallel.processes=2", "parallel.shard=full", "parallel.expert=2"]
+    train_all([], 2, [partial(_train_experts, recipe, settings + launched(server))], forked=True)
+    assert all(line["sampler_gap"] < 1e-4 for line in assert_same_training("ipc", "local"))
+
+
 def test_sglang_is_sent_an_adapter_in_the_request_unless_it_refuses(recipe, servers, caplog):
     (server,) = servers("sglang", [0, 1])
     metrics = train_with(recipe, by_position, TWO_STEPS, LORA, *on(server)).metrics
@@ -206,6 +272,8 @@ def test_sglang_is_sent_an_adapter_in_the_request_unless_it_refuses(recipe, serv
     [
         ("no backend", "--weight-transfer-config"),
         ("no NCCL", r"(RuntimeError: ncclGetUniqueId: invalid usage). See run/weight-sync.log"),
+        ("no IPC", "cannot share its GPU's memory (CUDA error: operation not supported)"),
+        ("a bad handle", "ended with status 1 (RuntimeError: "),
         ("never joins", "gave no result in 1 seconds (engine.timeout)"),
         ("never receives", "was still waiting after 1 s (engine.timeout)"),
     ],
@@ -218,13 +286,20 @@ def test_auto_goes_by_disk_if_nccl_fails_or_hangs(
         server.backend = None
     elif fault == "no NCCL":
         monkeypatch.setenv("FAKE_NCCL_FAILS", "1")
+    elif fault == "no IPC":
+        monkeypatch.setattr(buckets, "share", _without_ipc)
+    elif fault == "a bad handle":
+        monkeypatch.setattr(buckets, "share", lambda *_: buckets.Handle("", torch.empty, (-1,)))
     elif fault == "never joins":
         at_call(server, ["/init_weight_transfer_engine"], 1, lambda: ended.wait(60) and refuse())
     else:
         server.ignored.add("/update_weights")
-    metrics = train_with(recipe, by_position, TWO_STEPS, "engine.timeout=1", *on(server)).metrics
+    timeout = f"engine.timeout={1 if 'never' in fault else 60}"
+    metrics = train_with(recipe, by_position, TWO_STEPS, timeout, *on(server)).metrics
     ended.set()
     assert caplog.text.count("go by disk, since nccl failed") == 1 and cause in caplog.text
+    if fault == "a bad handle":  # The real NCCL would have kept it waiting.
+        assert "/update_weights" not in server.routes
     assert metrics[1]["sampler_gap"] < 1e-4 and is_as_it_started(server)
 
 
@@ -284,6 +359,23 @@ def test_a_server_that_is_slow_to_give_up_a_transfer_is_not_left_paused(recipe, 
     assert result.metrics[0]["sampler_gap"] < 1e-4 and is_as_it_started(server)
 
 
+@pytest.mark.parametrize(("kind", "route"), [("vllm", "nccl"), ("sglang", "http")])
+def test_a_run_does_not_wait_to_restore_a_server_that_is_stuck(
+    recipe, servers, kind, route, caplog
+):
+    def stuck():
+        with server.lock:
+            ended.wait(60)
+        refuse()
+
+    (server,), ended = servers(kind, [0]), threading.Event()
+    at_call(server, BUCKETS, 2, stuck)
+    with pytest.raises(ServiceUnavailable, match="did not take the weights"):
+        burnish.train(recipe, [f"engine.sync={route}", "engine.timeout=1", *on(server)])
+    ended.set()
+    assert f"engine: restart the {kind} server" in caplog.text
+
+
 def test_a_replica_that_restarts_joins_again_and_gets_the_weights(recipe, servers, caplog):
     """First it restarts in the middle of a rollout, and then between two."""
 
@@ -309,6 +401,25 @@ def test_a_replica_that_restarts_during_an_update_gets_the_newer_weights(
     assert len(metrics) == 4 and caplog.text.count("Sending the weights again") == 1
     assert {line["stale_updates"] for line in metrics} <= {0, 1}
     assert all(line["sampler_gap"] < 1e-4 for line in metrics if not line["stale_updates"])
+
+
+def test_responses_have_the_version_that_a_restarted_replica_was_sent(servers):
+    first, second = servers("sglang", [0], [0])
+    engine = {"name": "sglang", "url": [first.url, second.url], "sync": "http"}
+    params, request = SamplingParams(3), Request((5, 6), seeds=(0, 1))
+    episode = burnish.Episode(tokens=[5, 6, 7], weights=[0, 1, 1])
+    with burnish.Trainer(first.folder, device="cpu", precision="fp32", max_length=24) as trainer:
+        with trainer.sampler(engine).serving(params) as sample:
+            trainer.forward_backward([episode], loss="cross_entropy")
+            trainer.optim_step(lr=1e-2)
+            second.restart()
+            (responses,) = sample([request], params)
+        trainer.save_model("updated")
+    assert [response.weight_version for response in responses] == [0, 1]
+    for response, folder in zip(responses, [first.folder, "updated"], strict=True):
+        logits = tiny.plain(folder)(torch.tensor([[5, 6, *response.tokens]])).logits[0, 1:-1]
+        expected = logits.log_softmax(-1)[range(len(logits)), [*response.tokens]]
+        assert response.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(("before", "after"), [("http", "http"), ("disk", "http")])
@@ -337,6 +448,8 @@ def test_a_rollout_that_was_cut_off_is_sampled_with_the_checkpoints_weights(
         ({"devices": [1, 2], "tensor_parallel": 2}, "cuda", None, "ipc"),
         ({"devices": [2]}, "cuda", None, "nccl"),
         ({"url": "http://node:1"}, "cuda", None, "nccl"),
+        ({"name": "sglang", "url": "http://node:1"}, "cuda", None, "disk"),
+        ({"name": "sglang", "devices": [2]}, "cuda", None, "nccl"),
         ({"url": "http://node:1", "sleep": True}, "cuda", None, "disk"),
         ({"weights_folder": "/dev/shm"}, "cuda", None, "disk"),
         ({"args": ["--load_format=safetensors"]}, "cuda", None, "disk"),

@@ -1,5 +1,6 @@
 """The worker as servers need it, with each call made on every rank."""
 
+from collections import ChainMap
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 from burnish.batch import Episode
 from burnish.models.save import save_policy_metadata
 from burnish.sampling.remote import buckets
-from burnish.sampling.remote.buckets import Bucket
+from burnish.sampling.remote.buckets import Bucket, Handle
+from burnish.sampling.remote.replica import EngineFailure
 from burnish.trainer.worker import Worker
+from burnish.utils.errors import first_line
 
 _streams: dict[Worker, Iterator[Bucket]] = {}
 """Each rank's place in a sync that is under way."""
@@ -57,9 +60,17 @@ def _next_bucket(worker: Any, gpus: Sequence[int], zeros: bool) -> Bucket | None
         bucket.data.zero_()
     # Every rank has gathered the bucket on its own GPU. Rank 0 copies it to those without a rank.
     own = (gpu for gpu in gpus if worker.rank == (gpu if gpu < worker.config.per_node else 0))
-    handles = {gpu: buckets.share(bucket.data, gpu) for gpu in own}
+    handles: dict[int, Handle] = {}
+    failure = None
+    try:
+        handles = {gpu: buckets.share(bucket.data, gpu) for gpu in own}
+    except RuntimeError as error:  # Some drivers and allocators have no CUDA IPC.
+        failure = f"rank {worker.rank} cannot share its GPU's memory ({first_line(error)})"
     if gpus and worker.config.parallel.processes > 1:
-        handles = {gpu: h for part in worker.cluster.gather(handles) for gpu, h in part.items()}
+        parts, failures = zip(*worker.cluster.gather((handles, failure)), strict=True)
+        handles, failure = dict(ChainMap(*parts)), next(filter(None, failures), None)
+    if failure:
+        raise EngineFailure.of(failure)
     return replace(bucket, handles=handles)
 
 

@@ -90,7 +90,8 @@ class EngineSpec:
         if self.model.settings.lora:  # It is small, and servers on this host see its folder.
             return "http" if engine.url and "http" in CLIENTS[engine.name].routes else "disk"
         # A user's server that sleeps is taken to be on training's GPUs, where NCCL cannot reach it.
-        if not self._has_gpu_routes or (engine.url and self.sleeps):
+        # A user's SGLang joins any group, and stalls for 30 minutes if it cannot reach this host.
+        if not self._has_gpu_routes or (engine.url and (self.sleeps or engine.name == "sglang")):
             return "disk"
         return "ipc" if self.shares_gpus else "nccl"
 

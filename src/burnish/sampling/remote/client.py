@@ -269,6 +269,13 @@ class EngineClient(ABC):
     @abstractmethod
     async def _unload_adapter(self, name: str) -> None: ...
 
+    async def _post_unless_refused(self, route: str) -> None:
+        try:
+            await self.post(route)
+        except CallError as error:
+            if not error.status:
+                raise
+
     async def get(self, route: str) -> Any:
         return await send(self._http, "GET", route_url(self._url, route))
 

@@ -63,12 +63,11 @@ class NcclSender:
                 stderr=file,
                 start_new_session=True,
             )
-        self._pipe.send((engine.name, self.group, size, host, device))
+        self._tell((engine.name, self.group, size, host, device))
 
     def send(self, handle: Handle) -> None:
-        """Start a broadcast. It answers once every server has the bytes."""
-        with suppress(OSError):  # It has ended, which `check` reports.
-            self._pipe.send((handle.rebuild, handle.arguments))
+        """Start a broadcast. It answers when it has the bytes, and when every server has them."""
+        self._tell((handle.rebuild, handle.arguments))
 
     def answer(self, seconds: float, setting: str) -> Any:
         deadline = time.monotonic() + seconds
@@ -94,6 +93,10 @@ class NcclSender:
         with suppress(subprocess.TimeoutExpired):  # Stuck in a driver; it has been sent SIGKILL.
             self._process.wait(2 * watchdog.GRACE_SECONDS)
         self._pipe.close()
+
+    def _tell(self, message: Any) -> None:
+        with suppress(OSError):  # It has ended, which `check` reports.
+            self._pipe.send(message)
 
     def _failure(self, reason: str) -> EngineFailure:
         return EngineFailure.of(f"the process that broadcasts the weights {reason}", self._log)

@@ -78,7 +78,9 @@ def main() -> None:
     broadcast = join(trainer.send, name, size, host, device)
     while True:
         rebuild, arguments = trainer.recv()
-        broadcast(data := rebuild(*arguments))
+        data = rebuild(*arguments)
+        trainer.send(None)
+        broadcast(data)
         if device.type == "cuda":
             torch.cuda.synchronize()
         del data  # The trainer may now use its memory again.

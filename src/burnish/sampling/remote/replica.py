@@ -314,10 +314,12 @@ class Replica:
         if reason := await self._probe():
             raise CallError(reason)
         log.info("Putting %s back on %s.", original.path, self.name)
+        if self._in_transfer:  # It may be stuck in NCCL, and signals are deferred meanwhile.
+            async with self._connect(self._limits.timeout) as client:
+                await self._retry(client.abandon_transfer, seconds)
         async with self._connect() as client:
             if wake:
                 await self._retry(client.wake, seconds)
-            await self._retry(client.abandon_transfer, seconds)
             await self._retry(partial(client.load_model, original.label, original.path), seconds)
             if await self._retry(client.model_label, seconds) != original.label:
                 raise CallError("did not load it")

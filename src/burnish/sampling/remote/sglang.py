@@ -3,7 +3,6 @@
 import json
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -235,8 +234,8 @@ class SglangClient(client.EngineClient):
 
     async def abandon_transfer(self) -> None:
         if (await self.model_label()).endswith((_BEGUN, client.PARTIAL)):
-            with suppress(CallError):  # None was open, or it lacks half of a fused weight.
-                await self.post("/end_weight_update")
+            # It refuses if none was open, or if it lacks half of a fused weight.
+            await self._post_unless_refused("/end_weight_update")
 
     async def _load_bucket(self, route: str, label: str, **body: Any) -> None:
         version = label + client.PARTIAL

@@ -108,6 +108,8 @@ class Transfer:
 
         if sender := self._sender:
             sender.send(bucket.handles[_TRAINERS_GPU])
+            # A server that was told to receive would wait for ever for a sender that has failed.
+            sender.answer(self._spec.config.timeout, "engine.timeout")
             self._on_each(lambda client, _: client.receive(bucket, sender.group, label), replicas)
             sender.answer(self._spec.config.timeout, "engine.timeout")
         elif self._route == "ipc":

@@ -262,9 +262,8 @@ class VllmClient(client.EngineClient):
     async def abandon_transfer(self) -> None:
         if (await self.model_label()).endswith(client.PARTIAL):
             # A failed bucket closes the transfer, but the layers stay empty until one finishes.
-            for route in ("/start_weight_update", "/finish_weight_update"):
-                with suppress(CallError):
-                    await self.post(route)
+            await self._post_unless_refused("/start_weight_update")
+            await self._post_unless_refused("/finish_weight_update")
             await self.post("/resume")
 
     async def _reset_caches(self) -> None:
