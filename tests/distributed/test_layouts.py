@@ -12,10 +12,10 @@ import transformers
 import burnish
 from burnish.models.moe import parallel
 from burnish.trainer.parallel.sampling_copy import policy_for_sampling
-from tests.helpers import gpu_ranks, layouts, reference, tiny
+from tests.helpers import frozen_models, gpu_ranks, layouts, reference, tiny
 from tests.helpers.parallel_cases import ZERO, assert_like_one_process, case_folder, recipe_of
 from tests.helpers.ranks import train_all
-from tests.helpers.training import outcome
+from tests.helpers.training import lines, outcome
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,7 @@ RUNS = {
     "grpo": "shard: optimizer, offload_while_sampling: [reference, optimizer]",
     "ppo-lora": "shard: full, offload_while_sampling: weights",
 }
+DENSE_CRITIC = "method.critic.model=dense", "train.steps=1"
 TRAFFIC = {
     "few": ({"shard": "optimizer"}, {"micro_batch_tokens": 64}),
     "many": ({"shard": "optimizer"}, {}),
@@ -84,6 +85,7 @@ def folder(tmp_path_factory):
         idle.save_pretrained("idle")
         tiny.tokenizer().save_pretrained("idle")
         save_with_a_norm_for_each_expert("ergo")
+        frozen_models.save_reward_model("dense", "odd-heads")
         yield path
 
 
@@ -115,6 +117,7 @@ def updates(processes):
 def two_ranks(folder):
     recipes = [under(layout, case, f"two-{case}") for case, layout in RUNS.items()]
     recipes += [under(SPLIT, "bf16", "resumed", "train.steps=1"), under(SPLIT, "bf16", "resumed")]
+    recipes += [under("expert: 2", "ppo", "two-dense", *DENSE_CRITIC)]
     others = updates(2)
     others += [
         partial(layouts.save_traffic, f"sent-{n}.pt", "llama", *c) for n, c in TRAFFIC.items()
@@ -164,6 +167,14 @@ def test_runs_equal_those_of_one_process(two_ranks, case):
 @pytest.mark.parametrize("case", ["experts", "packed"])
 def test_a_gpus_grouped_products_work_on_split_experts(two_ranks, case):
     assert_like_one_process(case, f"gpu-{case}")
+
+
+def test_a_dense_critic_trains_beside_split_experts(two_ranks):
+    assert not Path("two-dense.error").exists(), Path("two-dense.error").read_text()
+    (alone,) = burnish.train(recipe_of("ppo", "one-dense", *DENSE_CRITIC)).metrics
+    (ours,) = lines("two-dense/metrics.jsonl")
+    for key in ("grad_norm", "critic_loss", "critic_grad_norm"):
+        assert ours[key] == pytest.approx(alone[key], rel=1e-4), key
 
 
 def test_a_resume_on_the_same_ranks_is_exact(two_ranks):

@@ -104,6 +104,8 @@ def resolve_config(
     settings = settings.model_copy(update={} if "lr" in optimizer else {"lr": "auto"})
     if unused := settings.changed(*_SCHEDULE_KEYS):
         raise InputError(f"optimizer.{unused[0]}: pass each step's lr to optim_step instead.")
+    if parallel.changed("restarts"):
+        raise InputError("parallel.restarts is for recipes, since a script cannot be resumed.")
     for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
     check_optimizer(settings, hardware)

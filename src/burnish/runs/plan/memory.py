@@ -79,13 +79,17 @@ class MemoryPlanner:
         parallel = recipe.parallel.resolved()
         trained = ShardingPlan(parallel, self._per_node_of(recipe))
         shared = replace(trained, whole_frozen=samples_locally(recipe))
+        dense = replace(trained, settings=parallel.model_copy(update={"expert": 1}))
         groups = {"processes": parallel.processes, "group": parallel.frozen_shards}
         scoring = replace(trained, settings=ParallelConfig(shard="hybrid", **groups).resolved())
         return replace(
             self,
             recipe=recipe,
             policy=replace(self.policy, sharding=shared),
-            others={name: replace(m, sharding=trained) for name, m in self.others.items()},
+            others={
+                name: replace(m, sharding=trained if m.shape.experts else dense)
+                for name, m in self.others.items()
+            },
             frozen={n: [replace(m, sharding=scoring) for m in ms] for n, ms in self.frozen.items()},
             asked={key: settings.get(key, value) for key, value in self.asked.items()},
         )

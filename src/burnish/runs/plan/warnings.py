@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Half a unit in the last place of a bf16 weight of ordinary size, about 0.03.
 _SMALLEST_BF16_STEP = 6e-5
 _MANY_REPEATS = 100
-_FOR_SEVERAL = ["shard", "group", "reduce_dtype", "cpu_offload", "timeout"]
+_FOR_SEVERAL = ["shard", "group", "reduce_dtype", "cpu_offload", "timeout", "restarts"]
 _FOR_CUDA = ["cpu_offload", "adam_offload", "overlap", "offload_while_sampling"]
 
 
