@@ -52,6 +52,13 @@ def plan(shapes):
     return plan
 
 
+def changed_moe(shapes, name, **changes):
+    folder = shutil.copytree(shapes.folder / "30b-a3b", shapes.folder / name)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    return folder
+
+
 def advised(report):
     lines = (line.removeprefix("Set ").partition(", which")[0] for line in report.advice[1:])
     return [word for line in lines for word in shlex.split(line)]
@@ -220,20 +227,22 @@ def test_a_plan_names_a_setting_that_slows_the_run_down(plan):
 
 
 def test_servers_do_not_cut_the_blocks_of_a_quantized_base(shapes):
-    config = json.loads((shapes.folder / "30b-a3b" / "config.json").read_text())
-    folder = shutil.copytree(shapes.folder / "30b-a3b", shapes.folder / "fp8")
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    (folder / "config.json").write_text(json.dumps(config))
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = changed_moe(shapes, "fp8", quantization_config=blocks)
     adapted, whole = (ModelConfig(name=str(folder), lora=lora) for lora in ({"rank": 8}, None))
     assert tensor_parallel_sizes(open_model(adapted)) == [1, 2]  # An expert is 6 blocks wide.
     assert tensor_parallel_sizes(open_model(whole)) == [1, 2, 4, 8]
 
 
-def test_experts_stay_whole_beside_a_critic_that_has_none(plan, shapes):
-    method = f"method={{name: ppo, critic: {{model: {shapes.folder / '8b'}}}}}"
-    assert "parallel.expert" not in plan(MOE, LORA, method).choices
-    with pytest.raises(burnish.InputError, match="for the critic, this model has no experts"):
-        plan(MOE, LORA, method, "parallel.expert=8")
+def test_a_split_must_suit_the_critics_experts_too(plan, shapes):
+    changed_moe(shapes, "odd", num_local_experts=9)
+    odd, dense = (
+        f"method={{name: ppo, critic: {{model: {shapes.folder / name}}}}}" for name in ("odd", "8b")
+    )
+    assert "parallel.expert" not in plan(MOE, LORA, odd).choices
+    assert plan(MOE, LORA, dense, "parallel.expert=8").fits
+    with pytest.raises(burnish.InputError, match="for the critic, 8 does not divide the 9 experts"):
+        plan(MOE, LORA, odd, "parallel.expert=8")
 
 
 def test_a_teacher_is_sharded_only_if_it_must_be(plan, shapes):

@@ -265,8 +265,8 @@ class MemoryPlanner:
         """
         held = peak_bytes({**parts, "activations": 0, "cache": 0, "loading": 0})
         away = [part for part in self.parallel.offloaded if part == "optimizer"]
-        settings = self.parallel.model_copy(update={"offload_while_sampling": away})
         for model in self.trained:
+            settings = model.sharding.settings.model_copy(update={"offload_while_sampling": away})
             model = replace(model, sharding=replace(model.sharding, settings=settings))
             held -= model.passing_bytes + model.offloaded(model.parts(work))
         return held

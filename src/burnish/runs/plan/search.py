@@ -9,6 +9,7 @@ from typing import Any
 from burnish.config import Recipe
 from burnish.config.overrides import with_settings
 from burnish.config.recipe import offload_conflicts
+from burnish.models import ModelSpec
 from burnish.models.shape import meta_model
 from burnish.models.traffic import predict_traffic
 from burnish.runs.plan.duration import Duration
@@ -76,7 +77,7 @@ def choose_layout(planner: MemoryPlanner) -> Choice:
 def _why_no_layout(planner: MemoryPlanner) -> str:
     if (size := int(planner.parallel.expert)) > 1:
         shards = planner.parallel.expert_shards(planner.per_node)
-        for name, model in {"": planner.model, **planner.plan.algorithm.trained_models}.items():
+        for name, model in {"": planner.model, **_critics_with_experts(planner)}.items():
             if reason := why_experts_stay_whole(meta_model(model), size, shards):
                 return f"parallel.expert: {f'for the {name}, ' * bool(name)}{reason}."
     return (
@@ -120,11 +121,17 @@ def _layouts(planner: MemoryPlanner) -> Iterator[MemoryPlanner]:
             sized.recipe.optimizer,
             sized.per_node,
             policy.sharding.whole_frozen,
-            planner.plan.algorithm.trained_models.values(),
+            _critics_with_experts(planner).values(),
         )
         for layout, shards, parts in product(layouts, frozen, _offloads(sized)):
             settings = {"frozen_shards": shards, "offload_while_sampling": parts}
             yield sized.with_settings({"parallel": layout.model_copy(update=settings)})
+
+
+def _critics_with_experts(planner: MemoryPlanner) -> dict[str, ModelSpec]:
+    """Their experts are split as the policy's are."""
+    critics = planner.plan.algorithm.trained_models
+    return {name: model for name, model in critics.items() if planner.others[name].shape.experts}
 
 
 def _process_counts(planner: MemoryPlanner) -> list[int]:
