@@ -130,7 +130,8 @@ class ZeroWorker(DdpWorker):
 
     def _clear_gradients(self) -> None:
         if self._is_mid_update:  # DeepSpeed drops its gradients only by stepping.
-            self._end_update(lambda masters, gradient: None)
+            with self.cluster.all_or_none():  # No rank may go on to smaller micro-batches alone.
+                self._end_update(lambda masters, gradient: None)
         super()._clear_gradients()
 
     def _with_gradients(self, update: Callable[[], float]) -> float:
