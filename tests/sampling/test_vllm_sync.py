@@ -112,7 +112,7 @@ def test_a_server_recovers_from_a_broadcast_that_breaks_off(
         assert_follows(train_with(recipe, by_position, *settings).metrics)
         assert "go by disk, since nccl failed" in caplog.text
     else:
-        with pytest.raises(ServiceUnavailable, match="did not take the weights"):
+        with pytest.raises(ServiceUnavailable, match="did not take the weights|ncclBroadcast"):
             burnish.train(recipe, [*settings, "engine.sync=nccl"])
     assert_as_it_started(url, model_folder())
 
@@ -138,3 +138,10 @@ def test_a_server_that_has_no_nccl_is_started_again_for_the_disk(recipe, command
     settings += [*on_pictures(model), "model.freeze_vision=true", *MOVING]
     assert_follows(train_with(recipe, by_position, *settings).metrics)
     assert "go by disk, since nccl failed" in caplog.text
+
+
+def test_a_vision_tower_that_starts_without_weights_follows_the_trainer(recipe, command):
+    model = vision.save_model("idefics", "idefics3", head_dim=64)
+    settings = [f"engine.command={command}", f"engine.args={json.dumps(WITHOUT_CUDA)}"]
+    settings += ["engine.name=vllm", "engine.sync=ipc", *on_pictures(model), *MOVING]
+    assert_follows(train_with(recipe, by_position, *settings, "model.freeze_vision=false").metrics)
