@@ -112,7 +112,7 @@ def test_a_server_recovers_from_a_broadcast_that_breaks_off(
         assert_follows(train_with(recipe, by_position, *settings).metrics)
         assert "go by disk, since nccl failed" in caplog.text
     else:
-        with pytest.raises(ServiceUnavailable, match="did not take the weights|ncclBroadcast"):
+        with pytest.raises(ServiceUnavailable, match=r"did not take the weights|ncclBroadcast"):
             burnish.train(recipe, [*settings, "engine.sync=nccl"])
     assert_as_it_started(url, model_folder())
 
