@@ -7,7 +7,7 @@ LLAMA_STACK_ENV ?= .venv-llama-stack
 COOKBOOK_ENV ?= .venv-cookbook
 OPENENV_ENV ?= .venv-openenv
 
-.PHONY: install demo test test-quick test-gpu test-engines test-llama-cpp test-llama-stack test-cookbook test-openenv families lint bench gpu-report bench-memory bench-scaling bench-accuracy
+.PHONY: install demo test test-quick test-gpu test-engines test-llama-cpp test-llama-stack test-cookbook test-openenv families lint bench gpu-report bench-memory bench-sharding bench-scaling bench-accuracy
 
 install: .venv/installed
 
@@ -81,6 +81,9 @@ gpu-report:
 
 bench-memory: install
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-sharding: install
+	$(BIN)/python -m benchmarks.sharding $(ARGS)
 
 bench-scaling: install
 	$(BIN)/python -m benchmarks.scaling

@@ -62,8 +62,6 @@ CASES: dict[str, tuple[str, str | int, list[str]]] = {
         f"sft-{name}": ("sft", 128, ["precision=fp32", f"parallel={{processes: {layout}}}"])
         for name, layout in {
             "2-ranks-unsharded": "2, shard: none",
-            "2-ranks": "2",
-            "4-ranks": "4",
             "2-ranks-zero2": "2, strategy: deepspeed, stage: 2",
             "2-ranks-zero3": "2, strategy: deepspeed, stage: 3",
         }.items()

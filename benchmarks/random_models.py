@@ -1,4 +1,4 @@
-"""A hybrid and a dense model with the same arithmetic and random weights, built on first use."""
+"""Models with random weights, built on first use."""
 
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,24 @@ QWEN3_5_135M: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 """Qwen3.5-0.8B at half its width. Three layers of four are gated DeltaNet, with heads of 128."""
+_WIDE = {
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
 _SHAPES = {
     "hybrid": QWEN3_5_135M,
     # Attention in every layer, and a feed-forward block that makes up the difference in weights.
     "dense": {name: size for name, size in QWEN3_5_135M.items() if "linear" not in name}
     | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
     | {"intermediate_size": 2352},
+    "dense-400m": _WIDE
+    | {"model_type": "qwen3", "num_hidden_layers": 24, "intermediate_size": 3072},
+    "moe-400m": _WIDE
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 11, "moe_intermediate_size": 256}
+    | {"num_experts": 32, "num_experts_per_tok": 4},
 }
 
 
