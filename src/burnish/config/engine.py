@@ -51,7 +51,7 @@ class EngineConfig(BaseConfig):
     max_staleness: Natural = 0
     """Learn from the groups that finish first, each started at most this many steps ago."""
     lockstep: Resumable[bool | Auto] = "auto"
-    """Episodes take their turns together. `auto` does so only where it makes a run repeat."""
+    """Episodes take their turns together. `auto` does so only if a run needs it to repeat."""
     url: Resumable[External[OneOrMore[Text]]] = []
     """The URL of each running replica. Without any, Burnish starts and stops the servers."""
     api_key_env: Resumable[External[KeyVariable | None]] = None
