@@ -42,6 +42,11 @@ from burnish.utils.console import format_gib
 from burnish.utils.errors import InputError
 
 MAX_SLOTS = {"cpu": 64, "mps": 64, "cuda": 512}
+_RECIPE_KEYS = {
+    "restarts": "a script cannot be resumed",
+    "frozen_shards": "a trainer has no reward model or teacher",
+    "timeout": "a script's is an argument of burnish.launch",
+}
 _SCHEDULE_KEYS = ("schedule", "min_lr_ratio", "warmup_steps", "warmup_ratio")
 
 
@@ -104,8 +109,8 @@ def resolve_config(
     settings = settings.model_copy(update={} if "lr" in optimizer else {"lr": "auto"})
     if unused := settings.changed(*_SCHEDULE_KEYS):
         raise InputError(f"optimizer.{unused[0]}: pass each step's lr to optim_step instead.")
-    if parallel.changed("restarts"):
-        raise InputError("parallel.restarts is for recipes, since a script cannot be resumed.")
+    if unused := parallel.changed(*_RECIPE_KEYS):
+        raise InputError(f"parallel.{unused[0]} is for recipes, since {_RECIPE_KEYS[unused[0]]}.")
     for conflict in trainer_conflicts(spec.settings, settings, parallel, hardware.precision):
         raise InputError(f"{conflict}.")
     check_optimizer(settings, hardware)
