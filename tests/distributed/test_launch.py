@@ -117,7 +117,7 @@ def test_only_a_loss_is_restarted_and_only_so_often(recipe, monkeypatch):
 def test_restarts_are_not_silently_ignored(recipe):
     warnings = burnish.plan(recipe, ["parallel.restarts=1"]).warnings
     assert any("parallel.restarts" in warning for warning in warnings)
-    for key in ("restarts", "timeout", "frozen_shards"):
+    for key in ("restarts", "timeout"):
         with pytest.raises(InputError, match=rf"parallel\.{key} is for recipes"):
             burnish.Trainer(burnish.load_recipe(recipe).model.name, parallel={key: 1})
 

@@ -1,7 +1,9 @@
 """Reward models and teachers on several ranks."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import transformers
 
@@ -24,12 +26,14 @@ def save_reward_model(folder, base):
 
 def score(output, names, shards, cluster=None):
     """Writes each model's scores, and what each rank held and did, to a file."""
-    parallel = {"frozen_shards": shards, "shard": "none"} if cluster else {"processes": 1}
+    parallel = {"shard": "none"} if cluster else {"processes": 1}
     options = {"device": "cpu", "precision": "fp32", "max_length": 64, "micro_batch_tokens": 6}
     seen = {}
     with burnish.Trainer("llama", parallel=parallel, **options) as trainer:
+        layout = trainer.config.parallel.model_copy(update={"frozen_shards": shards})
+        run = SimpleNamespace(config=replace(trainer.config, parallel=layout), cluster=cluster)
         for name in names:
-            model = load_beside(trainer, open_trained(name))
+            model = load_beside(run, open_trained(name))
             cluster.run(_count_passes, model) if cluster else _count_passes(model)
             calls = EPISODES, EPISODES[:1], []
             scores = [row.tolist() for call in calls for row in model.score(call, 0.7)]

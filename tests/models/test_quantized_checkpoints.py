@@ -15,7 +15,7 @@ import burnish
 from burnish import InputError
 from burnish.batch import build_batch
 from burnish.models import load_frozen, nf4, open_trained
-from burnish.models.load import frozen_bytes
+from burnish.models.load import frozen_estimate
 from tests.helpers import reference, tiny
 from tests.helpers.adapter_checks import PAIRS
 from tests.helpers.training import outcome
@@ -121,7 +121,8 @@ def test_bitsandbytes_is_read_as_transformers_reads_it(model_folder, tmp_path, s
     folder = in_bitsandbytes(model_folder("qwen2"), tmp_path / "packed", **settings)
     policy = assert_scores_as(folder, tiny.plain(folder).dequantize())
     assert sum(map(nf4.is_packed, policy.parameters())) == packed
-    assert frozen_bytes(open_trained(folder)) == pytest.approx(held_bytes(policy), rel=0.01)
+    estimate = frozen_estimate(open_trained(folder), policy.hardware)
+    assert estimate.weights == pytest.approx(held_bytes(policy), rel=0.01)
 
 
 def test_experts_that_bitsandbytes_stored_one_by_one_stay_packed(model_folder, tmp_path):
@@ -146,7 +147,8 @@ def test_experts_that_bitsandbytes_stored_one_by_one_stay_packed(model_folder, t
         folder, tiny.plain(rewritten(origin, tmp_path / "plain", None, decode))
     )
     assert not any(p.numel() for p in policy.parameters() if p.ndim == 3)
-    assert frozen_bytes(open_trained(folder)) == pytest.approx(held_bytes(policy), rel=0.01)
+    estimate = frozen_estimate(open_trained(folder), policy.hardware)
+    assert estimate.weights == pytest.approx(held_bytes(policy), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -267,9 +267,11 @@ def test_the_command_line_and_the_run_folder(recipe, monkeypatch):
     assert {"step", "prompt", "response", "reward"} <= lines("run/samples.jsonl")[0].keys()
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-3", "step-4"]
     resolved = Path("run/recipe.yaml").read_text()
-    # This run has no best metric, hybrid sharding, turns or server for these to act on.
-    still_open = [line.split(":")[0].strip() for line in resolved.splitlines() if "auto" in line]
-    assert still_open == ["router_replay", "goal", "group", "lockstep", "memory_share", "sleep"]
+    # This run has no router, best metric, other process, turns or server for these to act on.
+    still_open = {line.split(":")[0].strip() for line in resolved.splitlines() if "auto" in line}
+    layout = {"shard", "expert", "frozen_shards", "group", "cpu_offload", "offload_while_sampling"}
+    servers = {"replicas", "tensor_parallel", "memory_share", "sleep", "sync"}
+    assert still_open == {"router_replay", "goal", "lockstep", *layout, *servers}
     assert yaml.safe_load(resolved)["train"]["max_length"] == 512
     assert "hush-hush" not in resolved + run.stderr + Path("run/manifest.json").read_text()
     assert burnish.train("run/recipe.yaml").metrics == metrics

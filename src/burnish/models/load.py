@@ -107,11 +107,6 @@ def frozen_estimate(source: ModelSpec, hardware: Hardware) -> MemoryEstimate:
     return MemoryEstimate(measure_shape(source), hardware, source.settings.quantization)
 
 
-def frozen_bytes(source: ModelSpec) -> int:
-    hardware = frozen_hardware(source, "cpu")  # Only its dtype matters here.
-    return frozen_estimate(source, hardware).weights
-
-
 def load_frozen(source: ModelSpec, device: str) -> Policy:
     """Load a policy for inference only, in the dtype that it was trained in."""
     hardware = frozen_hardware(source, device)
