@@ -1,8 +1,6 @@
 """Against the real vLLM, which `make test-engines` installs and names in BURNISH_TEST_VLLM."""
 
 import json
-import os
-import socket
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish.sampling import Request, SamplingParams
-from burnish.sampling.remote.client import ServerAddress, WeightSnapshot
+from burnish.sampling.remote.client import WeightSnapshot
 from burnish.sampling.remote.logprobs import connect
 from burnish.sampling.remote.pool import ReplicaPool
 from burnish.sampling.remote.process import ServerProcess
@@ -26,35 +24,21 @@ from burnish.sampling.remote.vllm import VllmClient
 from burnish.utils.errors import ServiceUnavailable
 from tests.helpers import tiny, vision
 from tests.helpers.agents import AGENTS
-from tests.helpers.training import by_position, lines, start, train_with, write_rows
+from tests.helpers.real_vllm import (
+    ARGS,
+    DTYPE,
+    GAP,
+    LAYERS,
+    LONG_PROMPT,
+    ON_GPU,
+    PRECISION,
+    OnAPort,
+    on_pictures,
+    plain_logprobs,
+)
+from tests.helpers.training import by_position, lines, start, train_with
 
 pytestmark = pytest.mark.engines
-
-ON_GPU = torch.cuda.is_available()
-# On a GPU, vLLM's adapter kernels need half precision.
-DTYPE, PRECISION = ("float16", "fp16") if ON_GPU else ("float32", "fp32")
-GAP = 2e-2 if ON_GPU else 1e-4
-# The CPU build dies if it has to read the prompt of a request with a seed in several steps.
-ARGS = ["--enforce-eager", "--max-num-batched-tokens", "2048"]
-# With an adapter slot on the head, the CPU build dies when it is asked to score a prompt.
-LAYERS = ["--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
-ON_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
-# Longer than a block of vLLM's cache, so that a stale cache would show.
-LONG_PROMPT = (1, *(4 + n * 7 % 36 for n in range(300)))
-
-
-@pytest.fixture(scope="module")
-def program():
-    if not (path := os.environ.get("BURNISH_TEST_VLLM")):
-        pytest.fail("Run these tests with `make test-engines`.", pytrace=False)
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ({} if ON_GPU else ON_CPU).items():
-            patch.setenv(name, value)
-        yield path
 
 
 @pytest.fixture(scope="module")
@@ -85,16 +69,6 @@ def model_folder(exported):
     return lambda: exported
 
 
-class OnAPort(VllmClient):
-    key_variable = "UNUSED_KEY"
-
-    @staticmethod
-    def listen_privately(folder, key):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        return ServerAddress(f"http://127.0.0.1:{port}"), ["--host", "127.0.0.1", "--port", port]
-
-
 @pytest.fixture(scope="module")
 def running(program, exported):
     """A server as a user would start it, and a client of our own."""
@@ -122,11 +96,6 @@ def weights_in(folder):
 
 
 @torch.no_grad()
-def plain_logprobs(folder, tokens, start):
-    table = tiny.plain(folder)(torch.tensor([tokens])).logits[0].log_softmax(-1)
-    return table[range(start - 1, len(tokens) - 1), tokens[start:]].tolist()
-
-
 def test_an_exported_model_is_served_as_transformers_runs_it(url, exported):
     with closing(connect(url)) as server:
         served = server.logprobs(LONG_PROMPT, 1)
@@ -327,15 +296,6 @@ def test_a_server_that_burnish_starts_returns_the_routing_that_is_replayed(
         expected = torch.stack(scores, 1).topk(2).indices.sort().values.numpy()
         assert (np.sort(response.routing) == expected).mean() > (0.9 if ON_GPU else 0.999)
         assert response.logprobs == pytest.approx(logprobs.tolist(), abs=10 * GAP)
-
-
-def on_pictures(model):
-    """Return settings for rows with two pictures, one, and none."""
-    for seed in range(2):
-        vision.noise(seed, 24, 16 + 8 * seed).save(f"{seed}.png")
-    rows = [{"prompt": "what?", "images": [f"{n}.png" for n in range(count)]} for count in range(3)]
-    write_rows("pictures.jsonl", [row | {"answer": "1"} for row in rows])
-    return [f"model.name={model}", "data.train=pictures.jsonl", "train.batch_size=3"]
 
 
 def test_rl_with_images_follows_a_vision_tower_that_is_trained(recipe, program):

@@ -21,8 +21,7 @@ from burnish.sampling.remote.replica import Replica, ReplicaLimits
 from burnish.sampling.remote.vllm import VllmClient
 from burnish.utils.errors import ServiceUnavailable
 from tests.helpers import fake_cuda, tiny, vision
-from tests.helpers.training import by_position, train_with
-from tests.sampling.test_vllm import (
+from tests.helpers.real_vllm import (
     ARGS,
     GAP,
     LONG_PROMPT,
@@ -30,8 +29,8 @@ from tests.sampling.test_vllm import (
     OnAPort,
     on_pictures,
     plain_logprobs,
-    program,  # noqa: F401
 )
+from tests.helpers.training import by_position, train_with
 
 pytestmark = [pytest.mark.engines, pytest.mark.skipif(ON_GPU, reason="It is for the CPU build.")]
 
@@ -40,7 +39,7 @@ MOVING = ["train.steps=3", "optimizer.lr=3e-3"]  # A stale weight would then sho
 
 
 @pytest.fixture(scope="module")
-def command(program, tmp_path_factory):  # noqa: F811
+def command(program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("no-cuda")
     for name in ("fake_cuda.py", "vllm_without_cuda.py"):
         shutil.copy(Path(fake_cuda.__file__).with_name(name), folder)

@@ -241,7 +241,7 @@ def trained_with_each(model, folder, parallel):
         options = {"optimizer": {"name": name, **ADAM}, "precision": "fp32"}
         if parallel:
             with pytest.raises(burnish.InputError, match=f"{name} needs each weight whole"):
-                burnish.Trainer(model, **options)
+                burnish.Trainer(model, parallel={"shard": "full"}, **options)
         for resumes in (False, True):
             with burnish.Trainer(model, parallel=parallel, **options) as trainer:
                 if resumes:
