@@ -54,7 +54,7 @@ class MultiTurnRunner(EpisodeRunner):
         self.environment.check(problems)
 
     async def opening(self, problem: Prompt) -> tuple[int, ...]:
-        """It raises if the environment cannot start."""
+        """Open an episode for its first prompt, and raise if the environment cannot start."""
         recorder = EpisodeRecorder(self.encoder, problem, 0, SamplingParams(1), self.limits, _never)
         try:
             episode = await self._open(recorder, 0)

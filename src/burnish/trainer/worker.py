@@ -235,7 +235,7 @@ class Worker:
 
     def gather(self, value: T) -> list[T]:
         """Inside a call on every rank, return each rank's value."""
-        return self._gather(value)
+        return [value]
 
     def background_gather(self) -> Callable[[T], list[T]]:
         """Return a `gather` for the background thread. All ranks must ask for it together."""
@@ -421,7 +421,7 @@ class Worker:
         return self._with_gradients(update)
 
     def _sum_over_ranks(self, terms: Sequence[Tensor]) -> float:
-        return math.fsum(self._gather(math.fsum(map(float, terms))))
+        return math.fsum(self.gather(math.fsum(map(float, terms))))
 
     def _gather_outputs(
         self, episodes: Sequence[Episode], outputs: Sequence[_Outputs], empty: Tensor
@@ -429,7 +429,7 @@ class Worker:
         """Return each episode's outputs, on the CPU, from whichever rank computed them."""
         rows = {episode: row for part in outputs for episode, row in part.read()}
         local = {i: rows[e].numpy() for i, e in enumerate(episodes) if e in rows}
-        found = {i: array for part in self._gather(local) for i, array in part.items()}
+        found = {i: array for part in self.gather(local) for i, array in part.items()}
         return [torch.from_numpy(found[i]) if i in found else empty for i in range(len(episodes))]
 
     def _split(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
@@ -490,9 +490,6 @@ class Worker:
     def _with_gradients(self, update: Callable[[], float]) -> float:
         """Call `update` at the time when `gradients` has them all."""
         return update()
-
-    def _gather(self, value: T) -> list[T]:
-        return [value]
 
     def _full_weight(self, name: str, master: bool) -> Tensor:
         if name not in self.optimizer.parameters:

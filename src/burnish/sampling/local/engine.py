@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _ADMIT_WHEN_FREE = 1 / 8
 # A GPU runs this many steps ahead of the host. A row that ends keeps its slot until then.
 _STEPS_PER_READ = 16
-_PROBE = (3, 4, 5, 6, 7)
+_PROBE = (3, 4, 5, 6, 7)  # The prompt with which invariance is checked.
 _SPARE_PAGES = 2  # Besides its own, a row needs the partly filled pages that it is copied from.
 
 
@@ -127,7 +127,7 @@ class LocalEngine:
 
         def agrees(invariance: Invariance, check: AbstractContextManager[object]) -> bool:
             probe = LocalEngine(self.policy, 1, self._runner.prefill_tokens)
-            probe.use(invariance)
+            probe.set_invariance(invariance)
 
             def sample(prompt: tuple[int, ...], count: int) -> Response:
                 probe.clear()
@@ -143,8 +143,8 @@ class LocalEngine:
         with self.lock:
             return find_invariance(self.policy, agrees)
 
-    def use(self, invariance: Invariance | None) -> None:
-        """Choose the kernels. What the others have cached rounds differently, so it is dropped."""
+    def set_invariance(self, invariance: Invariance | None) -> None:
+        """Switch kernels, and drop the cache, since the earlier ones rounded it differently."""
         if invariance is not self._runner.steps.invariance:
             self.clear()
             self._runner.steps.invariance = invariance
@@ -299,7 +299,7 @@ class LocalSession(Session):
 
     def step(self) -> bool:
         engine = self._engine
-        for job in self._take_submitted():
+        for job in (submitted := [*self._take_submitted()]):
             self._running[job] = [engine.submit(request, job.params) for request in job.requests]
         for job in [job for job in self._running if job.future.done()]:
             for generation in self._running.pop(job):
@@ -307,10 +307,11 @@ class LocalSession(Session):
         if not self._running:
             return False
         # Only an episode's turns come at times that differ from run to run.
-        turns = [job for job in self._running if job.episodes]
-        engine.use(engine.invariance if turns else None)
-        for job in turns:
-            engine.keep_cached(job.episodes, job.longest)
+        has_turns = any(job.episodes for job in self._running)
+        engine.set_invariance(engine.invariance if has_turns else None)
+        for job in submitted:
+            if job.episodes:
+                engine.keep_cached(job.episodes, job.longest)
         engine.step()
         for job, generations in list(self._running.items()):
             if all(generation.done() for generation in generations):

@@ -184,7 +184,7 @@ class DdpWorker(Worker):
         """Return the number of ranks, from rank 0 on, that hold one copy of a sharded weight."""
         return self._dims.shard_degree
 
-    def _gather(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         return self.cluster.gather(value)
 
 
